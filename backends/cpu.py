@@ -1,0 +1,60 @@
+"""torch's own CPU kernels."""
+
+import platform
+import re
+from pathlib import Path
+
+import psutil
+import torch
+from torch import Tensor
+
+from backends.base import Backend
+from backends.spec import Card, Memory
+
+
+def processor_name() -> str:
+    info = Path("/proc/cpuinfo")
+    found = re.search(r"^model name\s*: (.+)$", info.read_text(), re.MULTILINE) if info.exists() else None
+    return found[1] if found else platform.machine()
+
+
+class CpuBackend(Backend):
+    """The host as one device. Subclass it to change one kernel."""
+
+    device = torch.device("cpu")
+    is_host = True
+    forkable = True
+    collective_library = "gloo"
+    acquire_seconds = 30.0
+
+    @classmethod
+    def traces(cls) -> list[str]:
+        return ["every machine has one"]
+
+    def cards(self) -> list[Card]:
+        return [Card(0, "0", processor_name())]
+
+    def stack(self) -> dict[str, str]:
+        return {"toolkit": torch.backends.cpu.get_cpu_capability()}
+
+    def acquire(self, index: int) -> None:
+        if index != 0:
+            raise RuntimeError(f"invalid device index {index}: the CPU is one device")
+
+    def memory(self) -> Memory:
+        host = psutil.virtual_memory()
+        return Memory(psutil.Process().memory_info().rss, host.available, host.total)
+
+    def synchronize(self) -> None:
+        pass
+
+    def manual_seed(self, seed: int) -> None:
+        torch.default_generator.manual_seed(seed)
+
+    def scaled_matmul(
+        self, a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, *, out_dtype: torch.dtype
+    ) -> Tensor:
+        if a.dtype != torch.int8 or torch.__version__ < "2.4":
+            return super().scaled_matmul(a, b, scale_a, scale_b, out_dtype=out_dtype)
+        self.ran("_int_mm, mul", fused=False)
+        return (torch._int_mm(a, b) * scale_a * scale_b).to(out_dtype)

@@ -1,0 +1,198 @@
+"""The contract's kernels in plain torch ops, which run on any device. Adapters override those that have a fused form.
+
+No public method calls another, so overriding one changes exactly what is tested.
+"""
+
+from itertools import pairwise
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+NATIVE_GQA = torch.__version__ >= "2.5"
+
+
+def visible_keys(
+    queries: int, keys: int, causal: bool, window: int | None, mask: Tensor | None, device: torch.device
+) -> Tensor | None:
+    """The contract's rules as one 4-D mask in which True attends, or None when every key is visible."""
+    if causal:
+        position = torch.arange(keys - queries, keys, device=device)[:, None]
+        key = torch.arange(keys, device=device)
+        band = key <= position if window is None else (key <= position) & (key > position - window)
+        mask = band if mask is None else mask & band
+    return None if mask is None else mask.expand(*(1, 1, *mask.shape[:-2])[-2:], queries, keys)
+
+
+def spans(totals: Tensor) -> list[slice]:
+    """Running totals as slices. Engines keep these lengths on the host, too."""
+    return [slice(start, end) for start, end in pairwise(totals.tolist())]
+
+
+def heads_first(t: Tensor) -> Tensor:
+    """One packed sequence `[T,H,D]` as a batch of one, `[1,H,T,D]`."""
+    return t.transpose(0, 1).unsqueeze(0)
+
+
+class TorchKernels:
+    """The compute half of `Backend`. docs/specification.md gives each method's meaning."""
+
+    device_type = "cpu"
+    device: torch.device
+
+    def ran(self, kernel: str, *, fused: bool) -> None:
+        """Note for the result which kernel serves the current call."""
+        vars(self).setdefault("kernels_run", {})[kernel] = fused
+
+    def to_device(self, t: Tensor) -> Tensor:
+        return t.to(self.device, copy=True, memory_format=torch.contiguous_format)
+
+    def to_host(self, t: Tensor) -> Tensor:
+        return t.to("cpu", copy=True, memory_format=torch.contiguous_format)
+
+    def swiglu(self, x: Tensor) -> Tensor:
+        self.ran("silu, mul", fused=False)
+        half = x.shape[-1] // 2
+        return F.silu(x[..., :half]) * x[..., half:]
+
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool, window: int | None, mask: Tensor | None
+    ) -> Tensor:
+        """The dense kernel behind all three forms of attention."""
+        self.ran("scaled_dot_product_attention", fused=True)
+        queries, keys, group = q.shape[2], k.shape[2], q.shape[1] // k.shape[1]
+        options: dict[str, Any] = {"scale": scale}
+        # torch aligns its triangle top-left, which is the contract's only for a square.
+        if causal and queries == keys and window is None and mask is None:
+            options["is_causal"] = True
+        else:
+            options["attn_mask"] = visible_keys(queries, keys, causal, window, mask, q.device)
+        if group > 1 and self.attends_grouped():
+            options["enable_gqa"] = True
+        elif group > 1:
+            k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
+        return F.scaled_dot_product_attention(q, k, v, **options)
+
+    def attends_grouped(self) -> bool:
+        """Whether torch's attention takes fewer KV heads than query heads on this device."""
+        return NATIVE_GQA
+
+    def attention(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        *,
+        scale: float,
+        causal: bool = False,
+        window: int | None = None,
+        mask: Tensor | None = None,
+    ) -> Tensor:
+        return self.attend(q, k, v, scale, causal, window, mask)
+
+    def varlen_attention(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        cu_seqlens_q: Tensor,
+        cu_seqlens_k: Tensor,
+        *,
+        scale: float,
+        causal: bool = False,
+        window: int | None = None,
+    ) -> Tensor:
+        self.ran("one call per sequence", fused=False)
+        out = torch.zeros(q.shape, dtype=q.dtype, device=q.device)
+        for rows, keys in zip(spans(cu_seqlens_q), spans(cu_seqlens_k), strict=True):
+            if rows.stop > rows.start and keys.stop > keys.start:
+                sequence = heads_first(q[rows]), heads_first(k[keys]), heads_first(v[keys])
+                out[rows] = self.attend(*sequence, scale, causal, window, None)[0].transpose(0, 1)
+        return out
+
+    def paged_attention(
+        self,
+        q: Tensor,
+        k_cache: Tensor,
+        v_cache: Tensor,
+        block_table: Tensor,
+        seq_lens: Tensor,
+        *,
+        scale: float,
+        window: int | None = None,
+    ) -> Tensor:
+        self.ran("gather, one call per sequence", fused=False)
+        out = torch.zeros(q.shape, dtype=q.dtype, device=q.device)
+        for row, length in enumerate(seq_lens.tolist()):
+            if length:
+                blocks = block_table[row, : -(-length // k_cache.shape[1])]
+                keys = slice(0 if window is None else max(0, length - window), length)
+                k, v = (heads_first(cache.index_select(0, blocks).flatten(0, 1)[keys]) for cache in (k_cache, v_cache))
+                out[row] = self.attend(heads_first(q[row : row + 1]), k, v, scale, False, None, None)[0, :, 0]
+        return out
+
+    def write_kv_cache(self, k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor) -> None:
+        self.ran("index_put_", fused=False)
+        live = slots >= 0
+        slot = slots[live].long()
+        where = slot // k_cache.shape[1], slot % k_cache.shape[1]
+        k_cache[where], v_cache[where] = k[live], v[live]
+
+    def rms_norm(self, x: Tensor, weight: Tensor, *, eps: float) -> Tensor:
+        self.ran("mean, rsqrt, mul", fused=False)
+        wide = x.float()
+        return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)).to(x.dtype) * weight
+
+    def rope(self, x: Tensor, positions: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool = False) -> Tensor:
+        self.ran("index_select, mul, cat", fused=False)
+        half = cos.shape[1]
+        c, s = (table.index_select(0, positions)[:, None] for table in (cos, sin))
+        turned, rest = x[..., : 2 * half], x[..., 2 * half :]
+        a, b = (turned[..., 0::2], turned[..., 1::2]) if interleaved else (turned[..., :half], turned[..., half:])
+        pair = a * c - b * s, b * c + a * s
+        return torch.cat([torch.stack(pair, -1 if interleaved else -2).flatten(-2), rest], -1)
+
+    def linear(self, x: Tensor, weight: Tensor) -> Tensor:
+        self.ran("linear", fused=True)
+        return F.linear(x, weight)
+
+    def cast(self, t: Tensor, dtype: torch.dtype) -> Tensor:
+        self.ran("to", fused=True)
+        return t.to(dtype, copy=True)
+
+    def scaled_matmul(
+        self, a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, *, out_dtype: torch.dtype
+    ) -> Tensor:
+        self.ran("float32 matmul, mul", fused=False)
+        return ((a.float() @ b.float()) * scale_a * scale_b).to(out_dtype)
+
+    def generator(self) -> Any:
+        return torch.Generator(device=self.device)
+
+    def stock_generator(self) -> torch.Generator:
+        """What an engine that knows nothing of this device calls. An adapter must not put a workaround here."""
+        return torch.Generator(device=self.device)
+
+    def manual_seed(self, seed: int) -> None:
+        torch.manual_seed(seed)
+
+    def uniform_(self, t: Tensor, low: float, high: float, *, generator: Any) -> Tensor:
+        self.ran("uniform_", fused=True)
+        return t.uniform_(low, high, generator=generator)
+
+    def normal_(self, t: Tensor, mean: float, std: float, *, generator: Any) -> Tensor:
+        self.ran("normal_", fused=True)
+        return t.normal_(mean, std, generator=generator)
+
+    def exponential_(self, t: Tensor, *, generator: Any) -> Tensor:
+        self.ran("exponential_", fused=True)
+        return t.exponential_(generator=generator)
+
+    def random_(self, t: Tensor, low: int, high: int, *, generator: Any) -> Tensor:
+        self.ran("random_", fused=True)
+        return t.random_(low, high, generator=generator)
+
+    def multinomial(self, probs: Tensor, *, generator: Any) -> Tensor:
+        self.ran("multinomial", fused=True)
+        return torch.multinomial(probs, 1, generator=generator)[:, 0]

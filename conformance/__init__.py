@@ -1,0 +1,1 @@
+"""Hardware-in-the-loop conformance suite for the accelerators that serve LLMs."""

@@ -1,0 +1,1 @@
+"""The device process, leases, the journal and the pytest wiring."""

@@ -1,0 +1,1 @@
+"""Input recipes and shape grids."""

@@ -1,0 +1,1 @@
+"""The parametrized pytest suites, one file per area."""

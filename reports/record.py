@@ -1,0 +1,117 @@
+"""The shape of `results.json`."""
+
+from typing import Literal, get_args
+
+from msgspec import Struct
+
+FORMAT = 1
+
+Status = Literal["passed", "degraded", "failed", "error", "crashed", "timeout", "unsupported", "skipped", "not-run"]
+STATUSES: tuple[Status, ...] = get_args(Status)
+#: The statuses that are the device's fault.
+FAILURES: frozenset[Status] = frozenset({"failed", "error", "crashed", "timeout"})
+
+Depth = Literal["smoke", "standard", "full"]
+DEPTHS: tuple[Depth, ...] = get_args(Depth)
+
+DEFAULT_AREAS = (
+    *("generator", "swiglu", "attention", "weights", "norm", "rope", "matmul", "model"),
+    *("acquire", "sharing", "collectives"),
+)
+AREAS = (*DEFAULT_AREAS, "power")
+
+#: All that a backend may record of its stack: an allow-list, so that no secret reaches a published page.
+STACK_KEYS = ("driver", "firmware", "toolkit", "kernels", "torch", "plugin", "mode")
+
+#: Stands for an error that is not finite, which JSON cannot hold.
+UNBOUNDED = 1e30
+
+
+class Worst(Struct, gc=False):
+    """The element furthest over its bound. Values are text because they may be nan or inf."""
+
+    index: list[int]
+    expected: str
+    got: str
+    bound: str
+
+
+class Diagnosis(Struct, gc=False):
+    id: str
+    cause: str
+    next_step: str
+
+
+class Case(Struct, omit_defaults=True, gc=False):
+    """One case on one card."""
+
+    id: str
+    backend: str
+    device: str  #: The card's index; empty where the backend has no card.
+    area: str
+    status: Status
+    message: str
+    rule: str = ""  #: The rule that was broken, or else the one that the case is for.
+    op: str = ""  #: The backend method under test.
+    dtype: str = ""
+    simulated: bool = False
+    cause: str = ""  #: One line shared by all the cases that went wrong for one reason.
+    diagnosis: Diagnosis | None = None
+    ratio: float | None = None  #: The largest error over its SHOULD bound.
+    worst: Worst | None = None
+    kernels: dict[str, bool] = {}  #: Each kernel that ran, and whether it is fused.
+    fingerprint: str = ""  #: Of the inputs and the bound; the same on any host.
+    flaky: bool = False  #: The same call was both right and wrong.
+    seconds: float = 0.0
+    timings: list[float] = []  #: Synchronized, warmed-up seconds per call; only in timing cases.
+    notes: dict[str, str] = {}  #: What the case measured or concluded, whatever its status.
+    signal: str = ""
+    stderr: str = ""
+    repeat: str = ""  #: The command that runs this case again.
+
+
+class CardInfo(Struct):
+    device: str
+    id: str
+    name: str
+
+
+class BackendInfo(Struct):
+    state: Literal["present", "absent", "broken"]
+    reason: str = ""
+    simulated: bool = False
+    cards: list[CardInfo] = []  #: Every card that the run could see, selected or not.
+    versions: dict[str, str] = {}  #: By `STACK_KEYS`.
+
+
+class Stack(Struct):
+    suite: str = ""
+    revision: str = ""
+    python: str = ""
+    torch: str = ""
+    os: str = ""
+    host: str = ""
+    backends: dict[str, BackendInfo] = {}
+
+
+class Settings(Struct):
+    depth: Depth = "standard"
+    seed: int = 0
+    timeout: float = 0.0
+    require: bool = False  #: Absent hardware makes the run incomplete.
+
+
+class Run(Struct, kw_only=True):
+    format: int = FORMAT
+    id: str
+    started: str  #: ISO 8601, UTC.
+    finished: str | None = None  #: None when the run was cut short.
+    settings: Settings
+    stack: Stack
+    #: Every case of the default areas at the default depth in this suite revision, selected or not.
+    catalogue: list[str] = []
+    #: Why the run as a whole is incomplete, such as an interrupt.
+    problems: list[str] = []
+    #: What `--model` concluded, one entry per backend.
+    answers: list[str] = []
+    cases: list[Case] = []
