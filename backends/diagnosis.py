@@ -1,0 +1,82 @@
+"""From error text to findings. One table labels failed cases and explains logs. Nothing here imports torch."""
+
+import re
+import string
+from collections.abc import Iterable
+from functools import cache
+from typing import BinaryIO
+
+from backends import signature
+from backends.cuda import signatures as cuda
+from backends.hpu import signatures as hpu
+from backends.npu import signatures as npu
+from backends.spec import Finding
+
+#: Most specific first: a vendor's own wording, then what any device may say.
+TABLE = {row.id: row for row in (*hpu.SIGNATURES, *npu.SIGNATURES, *cuda.SIGNATURES, *signature.SIGNATURES)}
+
+BLOCK = 2**20
+#: Each block is searched with the end of the one before, which is longer than any clue.
+OVERLAP = 4096
+
+COLOUR = re.compile(rb"\x1b\[[0-9;?]*[A-Za-z]")
+# Every clue is ASCII. Dropping the rest disposes of stray bytes, and keeps evidence safe to print.
+STRAY = bytes(set(range(256)) - set(string.printable.encode()))
+SPACING = bytes.maketrans(b"\t\r\v\f", b" \n\n\n")
+# What is left of a line without its digits, hex ids and punctuation is mostly the same as in thousands of others.
+VARYING = bytes(set(range(256)) - set(b"\nghijklmnopqrstuvwxyz"))
+
+
+def finding(id: str, evidence: str = "") -> Finding:
+    """The diagnosis with this id."""
+    return TABLE[id].finding(evidence)
+
+
+def diagnose(text: str) -> list[Finding]:
+    """Every known error in a text, most specific first."""
+    return scan([text.encode(errors="ignore")])
+
+
+def diagnose_stream(stream: BinaryIO) -> list[Finding]:
+    """The same for a log of any size, in bounded memory."""
+    return scan(iter(lambda: stream.read(BLOCK), b""))
+
+
+def scan(blocks: Iterable[bytes]) -> list[Finding]:
+    evidence: dict[str, str] = {}
+    tail = b""
+    for block in blocks:
+        raw = tail + block
+        tail = raw[-OVERLAP:]
+        text = COLOUR.sub(b"", raw).translate(SPACING, STRAY)
+        lower = text.lower()
+        digest = b"".join(dict.fromkeys(lower.translate(None, VARYING).split(b"\n")))
+        for id, clue, opening in clues():
+            if id not in evidence and opening in digest and (match := compiled(clue).search(lower)):
+                evidence[id] = excerpt(text, *match.span())
+    rows = [row for row in TABLE.values() if row.id in evidence]
+    if any(row.severity == "error" and not row.symptom for row in rows):
+        rows = [row for row in rows if not row.symptom]
+    return [row.finding(evidence[row.id]) for row in sorted(rows, key=lambda row: row.severity != "error")]
+
+
+@cache
+def clues() -> list[tuple[str, str, bytes]]:
+    """Each clue, with its literal opening as that appears in a digest."""
+    return [
+        (row.id, clue, re.split(r"\\\w|.[?*{]|[(\[|+]|(?<!\\)\.", clue)[0].encode().translate(None, VARYING))
+        for row in TABLE.values()
+        for clue in row.clues
+    ]
+
+
+@cache
+def compiled(clue: str) -> re.Pattern[bytes]:
+    return re.compile(clue.replace(" ", r"\s{0,40}").encode())
+
+
+def excerpt(text: bytes, start: int, end: int) -> str:
+    """A match with as much of its line as helps."""
+    before = text[max(0, start - 100) : start].rpartition(b"\n")[2]
+    after = text[end : end + 120].partition(b"\n")[0]
+    return " ".join((before + text[start:end] + after).decode().split())
