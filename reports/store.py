@@ -1,0 +1,140 @@
+"""Reading and writing the record of a run directory."""
+
+import os
+from codecs import BOM_UTF8
+from collections import Counter
+from datetime import datetime, timezone
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from reports import journal
+from reports.outcome import UsageError
+from reports.record import FORMAT, Run, Stack
+from reports.text import line
+
+RESULTS = "results.json"
+#: Bytes in one record: some hundred times what eight cards write at full depth.
+LIMIT = 1 << 30
+
+T = TypeVar("T")
+
+
+class _Format(msgspec.Struct):
+    format: int
+
+
+class Head(msgspec.Struct):
+    """What identifies a run, read without building its cases."""
+
+    id: str
+    started: str
+    stack: Stack
+
+
+def moment(text: str) -> datetime:
+    parsed = msgspec.convert(text, datetime)
+    return parsed.astimezone(timezone.utc) if parsed.tzinfo else parsed.replace(tzinfo=timezone.utc)
+
+
+def read(path: Path, limit: int = LIMIT) -> bytes:
+    if not path.is_file():
+        raise UsageError(f"{path} is not a file" if path.exists() else f"{path} does not exist")
+    if path.stat().st_size > limit:
+        raise UsageError(f"{path} is larger than the limit of {limit >> 20} MiB")
+    return path.read_bytes().removeprefix(BOM_UTF8)
+
+
+def decode(data: bytes, kind: type[T], path: Path) -> T:
+    try:
+        return msgspec.json.decode(data, type=kind)
+    except (msgspec.ValidationError, RecursionError) as error:
+        raise UsageError(f"{path} was not written by this suite: {line(str(error))}") from error
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise UsageError(f"{path} is truncated or is not JSON: {line(str(error))}") from error
+
+
+def holds_run(directory: Path) -> bool:
+    return (directory / RESULTS).exists() or (directory / journal.JOURNAL).exists()
+
+
+def load(directory: Path) -> Run:
+    """The run in a directory: its `results.json`, or else as much as its journal holds."""
+    run = _load(directory, Run)
+    assert isinstance(run, Run)
+    if len({(case.backend, case.device, case.id) for case in run.cases}) < len(run.cases):
+        backend, device, name = Counter(map(journal.key, run.cases)).most_common(1)[0][0]
+        raise UsageError(line(f"{directory} has more than one result for {name} on {backend}:{device}", 1000))
+    return run
+
+
+def head(directory: Path) -> Head:
+    found = _load(directory, Head)
+    return Head(found.id, found.started, found.stack)
+
+
+def _load(directory: Path, kind: type[Run] | type[Head]) -> Run | Head:
+    path = directory if directory.is_file() else directory / RESULTS
+    found: Run | Head
+    if path.exists():
+        data = read(path)
+        _check_format(decode(data, _Format, path).format, path)
+        found = decode(data, kind, path)
+    else:
+        path = directory / journal.JOURNAL
+        found = _replay(path)
+    try:
+        moment(found.started)
+    except (msgspec.ValidationError, OverflowError) as error:
+        raise UsageError(f"{path}: `started` is not an ISO 8601 time: {line(found.started)!r}") from error
+    return found
+
+
+def _replay(path: Path) -> Run:
+    if not path.parent.exists():
+        raise UsageError(f"{path.parent} does not exist")
+    if not path.is_file():
+        raise UsageError(f"{path.parent} is not a run directory: it has neither {RESULTS} nor {path.name}")
+    try:
+        run = journal.replay(path.parent)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise UsageError(f"{path} is damaged or was not written by this suite: {line(str(error))}") from error
+    if run is None:
+        raise UsageError(f"{path} is truncated: the run ended before it had listed its cases")
+    _check_format(run.format, path)
+    return run
+
+
+def _check_format(number: int, path: Path) -> None:
+    if number > FORMAT:
+        raise UsageError(f"{path} has format {number}, newer than this suite's {FORMAT}: update the suite")
+    if number != FORMAT:
+        raise UsageError(f"{path} was not written by this suite: there is no format {number}")
+
+
+def save(run: Run, directory: Path) -> None:
+    write(directory / RESULTS, msgspec.json.encode(run) + b"\n", sync=True)
+
+
+def write(path: Path, content: str | bytes, *, sync: bool = False) -> None:
+    """All of the content or none of it. With `sync` that holds through a power loss too."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        with partial.open("wb") as file:
+            file.write(content.encode() if isinstance(content, str) else content)
+            if sync:
+                file.flush()
+                os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from error
+    finally:
+        partial.unlink(missing_ok=True)
+    if sync and os.name == "posix":
+        descriptor = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

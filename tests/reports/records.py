@@ -1,0 +1,61 @@
+"""Made-up records, for testing what reads them."""
+
+from msgspec import structs
+
+from reports import store
+from reports.record import DEFAULT_AREAS, BackendInfo, CardInfo, Case, Diagnosis, Run, Settings, Stack, Worst
+
+SWIGLU = "swiglu/values/dtype=bfloat16,width=64"
+DENSE = "attention/dense/dtype=bfloat16,keys=129"
+SPEED = "swiglu/speed/dtype=bfloat16,tokens=4096"
+IDS = [SWIGLU, "swiglu/values/dtype=float16,width=64", SPEED, DENSE, "attention/dense/dtype=float32,keys=129"]
+IDS += [f"{area}/basic" for area in DEFAULT_AREAS if area not in ("swiglu", "attention")]
+
+HOSTILE = '=1+1</script><img src=x onerror="window.hit=1">|[a](http://127.0.0.1:1/) `*_'
+HOSTILE += "\x1b[31m\x1b]0;t\x07\x00]]>\u202e\r\n# z"
+
+WRONG = {
+    "status": "failed",
+    "message": "17 of 4096 elements are outside the bound",
+    "cause": "wrong values from the last key block",
+    "ratio": 41.5,
+    "worst": Worst([0, 3, 128], "0.25", "0.75", "0.012"),
+    "diagnosis": Diagnosis("tail-block", "the last block is dropped", "report it to the vendor"),
+}
+
+
+def make_run(day=1, *, driver="550.54.15", cards=2, ids=IDS, backend="cuda", host="lab-1", model="Card X"):
+    """A finished run in which every case passes on every card."""
+    devices = [str(index) for index in range(cards)]
+    info = BackendInfo("present", cards=[CardInfo(d, f"id-{d}", model) for d in devices], versions={"driver": driver})
+    return Run(
+        id=f"{host}-{backend}-{day}",
+        started=f"2026-03-{day:02}T02:00:00Z",
+        finished=f"2026-03-{day:02}T02:10:00Z",
+        settings=Settings(),
+        stack=Stack(suite="0.1.0", revision="abc123", host=host, backends={backend: info}),
+        catalogue=list(ids),
+        cases=[_passing(name, backend, device) for device in devices for name in ids],
+    )
+
+
+def _passing(name, backend, device):
+    area, dtype = name.partition("/")[0], name.partition("dtype=")[2].partition(",")[0]
+    repeat = f"conformance run --backend {backend} --case '{name}'"
+    case = Case(name, backend, device, area, "passed", "", op=area if dtype else "", dtype=dtype, repeat=repeat)
+    return structs.replace(case, fingerprint=f"print of {name}", ratio=0.3 if dtype else None)
+
+
+def change(run, name, device=None, **fields):
+    """Alter one case, on one card or on all."""
+    hit = [index for index, case in enumerate(run.cases) if case.id == name and device in (None, case.device)]
+    assert hit
+    for index in hit:
+        run.cases[index] = structs.replace(run.cases[index], **fields)
+    return run
+
+
+def saved(folder, *runs):
+    for run in runs:
+        store.save(run, folder / run.id)
+    return [folder / run.id for run in runs]
