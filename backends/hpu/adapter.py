@@ -1,0 +1,158 @@
+"""Intel Gaudi, through the `habana_frameworks` bridge."""
+
+import os
+import re
+from collections.abc import Sequence
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+
+from backends.base import Backend
+from backends.hpu import host
+from backends.hpu.kernels import HpuKernels
+from backends.spec import Card, Finding, Reading, Traits, Unsupported
+
+MODULES = "HABANA_VISIBLE_MODULES"
+MODULE = "HLS_MODULE_ID"
+
+
+def bridge(module: str) -> Any:
+    return import_module(f"habana_frameworks.torch.{module}")
+
+
+class HpuBackend(HpuKernels, Backend):
+    """Lazy or eager, as the user's environment and the release's default decide."""
+
+    device_type = "hpu"
+    plugins = ("habana_frameworks.torch",)
+    visibility_variable = MODULES
+    collective_library = "hccl"
+    dtypes = Backend.dtypes - {"float64"}  # It is silently held as float32.
+    # A card resets when its holder ends, and the next acquire waits up to a minute for that.
+    acquire_seconds = 180.0
+    release_seconds = 70.0
+
+    @classmethod
+    def traces(cls) -> list[str]:
+        return host.traces()
+
+    @classmethod
+    def environment(cls) -> dict[str, str]:
+        return {"PT_HPU_PLACE_ON_CPU": "none"}
+
+    @classmethod
+    def modes(cls) -> list[str]:
+        if find_spec("habana_frameworks") is None:
+            return []
+        # Lazy mode needs Intel's fork of torch.
+        is_fork = torch.__version__.partition("+")[2].startswith(("git", "hpu"))
+        return ["hpu-lazy", "hpu-eager"] if is_fork else ["hpu-eager"]
+
+    @property
+    def lazy(self) -> bool:
+        return bool(bridge("utils.internal").is_lazy())
+
+    def cards(self) -> list[Card]:
+        mounted = {card.id: card for card in host.cards()}
+        if not mounted:
+            # There is no card to take, so this only draws out the runtime's own account.
+            if not self.runtime.is_available():
+                self.runtime.init()
+            raise RuntimeError("torch.hpu counts a card, but the driver gives no module id for any")
+        variable = MODULES if MODULES in os.environ else MODULE
+        wanted = [part.strip() for part in os.environ[variable].split(",")] if variable in os.environ else list(mounted)
+        if not set(wanted) <= set(mounted):
+            raise RuntimeError(
+                f"{variable}={os.environ[variable]!r} must list module ids, and those mounted are {', '.join(mounted)}"
+            )
+        return [Card(index, module, mounted[module].name) for index, module in enumerate(dict.fromkeys(wanted))]
+
+    def stack(self) -> dict[str, str]:
+        return host.versions() | {"mode": "lazy" if self.lazy else "eager"}
+
+    def preflight(self) -> list[Finding]:
+        return host.findings()
+
+    def pin(self, cards: Sequence[Card]) -> dict[str, str]:
+        # The list alone confines nothing, and the single id alone gives way to any free card.
+        return super().pin(cards) | {MODULE: cards[0].id}
+
+    def rank_environment(self, cards: Sequence[Card], rank: int) -> dict[str, str]:
+        ranks = {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(len(cards))}
+        return self.pin(cards) | ranks | {MODULE: cards[rank].id}
+
+    def acquire(self, index: int) -> None:
+        cards = self.cards()
+        if index not in range(len(cards)):
+            raise RuntimeError(f"invalid device index {index}: this process sees {len(cards)} Gaudi cards")
+        # `set_device` looks the index up in this list, unless a module id is already set.
+        os.environ[MODULES] = ",".join(card.id for card in cards)
+        os.environ.pop(MODULE, None)
+        self.runtime.set_device(index)
+        self.runtime.init()
+        self.device = torch.device("hpu", 0)  # Whichever card is held.
+
+    def held(self) -> str:
+        module = host.held_module()
+        if module is None:
+            raise Unsupported("torch.hpu calls every card 0, and this process's open device nodes name no module")
+        return module
+
+    def traits(self) -> Traits:
+        name = self.runtime.get_device_name()
+        dtypes = set(self.dtypes)
+        if name == "GAUDI":
+            dtypes -= {"float16", "float8_e4m3fn", "float8_e5m2"}
+        if name == "GAUDI" or self.lazy:
+            dtypes -= {"int64"}  # It is silently held as int32.
+        capabilities = {"exclusive", "visibility", "collectives"}
+        if name not in ("GAUDI", "GAUDI2"):
+            capabilities.add("e4m3-448")
+        return Traits(name, self.memory().total, frozenset(dtypes), frozenset(capabilities))
+
+    def synchronize(self) -> None:
+        bridge("core").mark_step()
+        self.runtime.synchronize()
+
+    def join(self, rank: int, world: int, store: str, seconds: float) -> None:
+        if world not in (1, 2, 4, 8):
+            raise Unsupported("HCCL supports groups of 2, 4 or 8 cards")
+        bridge("distributed.hccl")
+        super().join(rank, world, store, seconds)
+
+    def telemetry(self, card: Card) -> Reading:
+        return host.telemetry(card.id)
+
+    def documented_limit(self, error: Exception) -> str | None:
+        found = re.search(r"\S+ is not yet supported on HPU", str(error))
+        return f"{found[0]}, and would run on the host" if found else None
+
+    def host_fallbacks(self, stderr: str) -> list[str]:
+        metric = bridge("hpu.metrics").metric_global("cpu_fallback")
+        if metric is None:
+            return []
+        ops = sorted(dict(metric.stats())["FallbackOps"])
+        metric.reset()
+        return ops
+
+
+class HpuLazyBackend(HpuBackend):
+    @classmethod
+    def environment(cls) -> dict[str, str]:
+        return super().environment() | {"PT_HPU_LAZY_MODE": "1"}
+
+    @classmethod
+    def modes(cls) -> list[str]:
+        return []
+
+
+class HpuEagerBackend(HpuBackend):
+    @classmethod
+    def environment(cls) -> dict[str, str]:
+        return super().environment() | {"PT_HPU_LAZY_MODE": "0"}
+
+    @classmethod
+    def modes(cls) -> list[str]:
+        return []
