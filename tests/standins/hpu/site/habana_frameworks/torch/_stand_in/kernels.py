@@ -1,0 +1,173 @@
+"""The bridge's custom ops, on host tensors. They accept what Intel documents, and poison what it leaves undefined."""
+
+import torch
+import torch.nn.functional as F
+
+from . import card
+
+WIDE = (torch.float32, torch.bfloat16)
+FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+#: No CPU kernel is registered, so only device tensors get here.
+KERNELS = {}
+library = torch.library.Library("hpu", "DEF")
+
+
+def op(schema, scales="", scalars=""):
+    """Register an op. Where it has `scales`, overloads take floats or lists of floats in their place."""
+
+    def register(kernel):
+        name, _, arguments = schema.partition("(")
+        forms = {"": arguments}
+        if scales:
+            forms[".scalar"] = arguments.replace(scales, scalars)
+            forms[".scalar_list"] = arguments.replace(scales, scalars.replace("float", "float[]"))
+        for overload, text in forms.items():
+            library.define(f"{name}{overload}({text}")
+            KERNELS[getattr(getattr(torch.ops.hpu, name), overload[1:] or "default")] = kernel
+        return kernel
+
+    return register
+
+
+def require(condition, rule):
+    if not condition:
+        raise RuntimeError(f"the Gaudi stand-in rejects this call: {rule}")
+
+
+@op(
+    "sdpa(Tensor q, Tensor k, Tensor v, Tensor? mask, bool causal, float scale, str mode, "
+    "Tensor? lengths, str side, int[] window) -> Tensor"
+)
+def sdpa(q, k, v, mask, causal, scale, mode, lengths, side, window):
+    require(q.dtype in WIDE and q.dtype == k.dtype == v.dtype, "FusedSDPA takes float32 or bfloat16, all alike")
+    require(q.dim() == k.dim() == v.dim() == 4, "q, k and v are [batch, heads, seq, head_dim]")
+    require(q.shape[0] == k.shape[0] and k.shape[:3] == v.shape[:3], "the batch does not broadcast; k and v match")
+    require(q.shape[3] == k.shape[3] and q.shape[1] % k.shape[1] == 0, "head sizes match and heads divide")
+    require(mode == "none" or (mode in ("fast", "fp32") and q.dtype == torch.bfloat16), f"softmax_mode {mode}")
+    (batch, heads, queries, _), keys = q.shape, k.shape[2]
+    query, key = torch.arange(queries)[:, None], torch.arange(keys)
+    if mask is not None:
+        require(mask.dtype in (torch.bool, q.dtype), "a mask is boolean or of q's dtype")
+        require(not causal or card.RELEASE >= (1, 23), "is_causal and a mask exclude each other in this release")
+        require(mask.dim() == 4 or k.shape[1] in (1, heads), "with grouped heads, the mask is 4-D")
+        require(
+            torch.broadcast_shapes(mask.shape, (batch, heads, queries, keys)) == (batch, heads, queries, keys),
+            "mask shape",
+        )
+    # The triangle starts at the top left, whatever the two lengths.
+    rules = [key <= query] if causal and (mask is not None or lengths is not None or window != [-1, -1]) else []
+    if window != [-1, -1]:
+        sizes = [queries, keys, *(reach for reach in window if reach >= 0)]
+        require(min(queries, keys) >= 32768 and not any(size % 1024 for size in sizes), "a window needs slicing")
+        require(mode != "fp32", "a window excludes the fp32 softmax")
+        rules += [key >= query - window[0]] * (window[0] >= 0) + [key <= query + window[1]] * (window[1] >= 0)
+    undefined = torch.tensor(False)
+    if lengths is not None:
+        require(lengths.dtype == torch.int32 and lengths.shape == (batch,), "valid_seq_len is int32 [batch]")
+        require(side in ("left", "right") and mode != "fp32", "the padding side, and no fp32 softmax with lengths")
+        length = lengths.view(-1, 1, 1, 1)
+        rules.append(key < length if side == "right" else key >= keys - length)
+        undefined = query >= length if side == "right" else query < queries - length
+    if mask is not None and mask.dtype == torch.bool:
+        rules, mask = [*rules, mask], None
+    for visible in rules:
+        mask = torch.where(visible, torch.zeros((), dtype=q.dtype) if mask is None else mask, -torch.inf)
+    if mask is not None:
+        mask = mask[(None,) * (4 - mask.dim())]
+        undefined = undefined | mask.amax(-1, keepdim=True).isneginf()
+    # Intel does not say how much less accurate the fast softmax is, so every mode computes alike here.
+    out = F.scaled_dot_product_attention(q, k, v, mask, 0.0, causal and mask is None, scale=scale, enable_gqa=True)
+    return out.masked_fill(undefined, torch.nan).contiguous()
+
+
+@op("rms_norm(Tensor data_in, Tensor gamma, float epsilon) -> (Tensor, Tensor)")
+def rms_norm(x, gamma, epsilon):
+    require(x.dtype in (*WIDE, torch.float16), "FusedRMSNorm takes float32, bfloat16 or float16")
+    require(3 <= x.dim() <= 5 and gamma.shape == x.shape[-1:], "the input has 3 to 5 axes, and gamma the last")
+    inverse = torch.rsqrt(x.float().square().mean(-1, keepdim=True) + epsilon)
+    return (x * inverse * gamma).to(x.dtype), inverse
+
+
+@op("rotary_pos_embedding(Tensor input, Tensor sin, Tensor cos, Tensor? position_ids, int offset, int mode) -> Tensor")
+def rotary_pos_embedding(x, sin, cos, position_ids, offset, mode):
+    require(x.dtype == sin.dtype == cos.dtype and sin.shape == cos.shape, "the input and both tables are alike")
+    require(cos.shape[-1] == x.shape[-1], "the tables are as wide as the input: slice it, and widen them")
+    require(position_ids is None and offset == 0, "only tables gathered by position are modelled")
+    require(cos.dim() == x.dim() and torch.broadcast_shapes(cos.shape, x.shape) == x.shape, "the tables broadcast")
+    wide = x.float()
+    if mode == 0:
+        first, second = wide.chunk(2, -1)
+        turned = torch.cat([-second, first], -1)
+    else:
+        turned = torch.stack([-wide[..., 1::2], wide[..., ::2]], -1).flatten(-2)
+    return (wide * cos + turned * sin).to(x.dtype)
+
+
+def largest(dtype):
+    require(dtype in FP8 and card.NAME != "GAUDI", "an fp8 dtype, on Gaudi 2 or later")
+    return 240.0 if dtype == torch.float8_e4m3fn and card.NAME == "GAUDI2" else torch.finfo(dtype).max
+
+
+def decoded(t):
+    """On Gaudi 2, the e4m3 codes above 240 are infinities and NaNs."""
+    values = t.float()
+    return values.masked_fill((values.abs() > largest(t.dtype)) & values.isfinite(), torch.nan)
+
+
+def factor(scale):
+    return torch.as_tensor(1.0 if scale is None else scale).float()
+
+
+@op(
+    "cast_to_fp8_v2(Tensor input, Tensor? scale=None, bool stochastic_rounding=False, bool is_amax=False, "
+    "ScalarType? dtype=None, int[]? scale_shape=None) -> (Tensor, Tensor)",
+    "Tensor? scale=None",
+    "float scale",
+)
+def cast_to_fp8_v2(x, scale=None, stochastic_rounding=False, is_amax=False, dtype=None, scale_shape=None):
+    """It multiplies by the scale, and saturates."""
+    require(x.dtype in WIDE and not stochastic_rounding, "float32 or bfloat16 in, rounded to nearest")
+    amax = x.abs().max().float() if is_amax else torch.empty(0)
+    return (x.float() * factor(scale)).clamp(-largest(dtype), largest(dtype)).to(dtype), amax
+
+
+@op(
+    "cast_from_fp8(Tensor input, Tensor? scale, ScalarType out_dtype, int[]? scale_shape=None) -> Tensor",
+    "Tensor? scale",
+    "float scale",
+)
+def cast_from_fp8(x, scale, out_dtype, scale_shape=None):
+    require(out_dtype in WIDE, "float32 or bfloat16 out")
+    return (decoded(x) * factor(scale)).to(out_dtype)
+
+
+@op(
+    "fp8_gemm_v2(Tensor A, bool trans_A, Tensor B, bool trans_B, Tensor? D, ScalarType out_dtype, "
+    "Tensor? A_scale_inv=None, Tensor? B_scale_inv=None, Tensor? bias=None, bool accumulate=False, "
+    "int[]? B_scale_shape=None) -> Tensor",
+    "Tensor? A_scale_inv=None, Tensor? B_scale_inv=None",
+    "float A_scale_inv, float B_scale_inv",
+)
+def fp8_gemm_v2(
+    a, trans_a, b, trans_b, d, out_dtype, a_scale=None, b_scale=None, bias=None, accumulate=False, shape=None
+):
+    """Despite their names, the scales are the dequantisation multipliers."""
+    require(out_dtype in WIDE, "float32 or bfloat16 out")
+    require(d is not None or not accumulate, "accumulating needs D")
+    product = decoded(a.mT if trans_a else a) @ decoded(b.mT if trans_b else b)
+    scaled = product * factor(a_scale) * factor(b_scale)
+    require(scaled.shape == product.shape, "the scales broadcast to the product")
+    return (scaled + (0 if bias is None else bias) + (d if accumulate else 0)).to(out_dtype)
+
+
+def convert(x, *, dtype=None, **options):
+    """A plain conversion meets Gaudi 2's narrower e4m3 as well."""
+    if card.NAME == "GAUDI2" and dtype not in (None, x.dtype):
+        if x.dtype == torch.float8_e4m3fn:
+            x = decoded(x)
+        elif dtype == torch.float8_e4m3fn:
+            x = x.clamp(-240, 240)
+    return torch.ops.aten._to_copy(x, dtype=dtype, **options)
+
+
+KERNELS[torch.ops.aten._to_copy.default] = convert

@@ -1,0 +1,121 @@
+"""Tensors whose device is hpu and whose values lie in host memory."""
+
+import math
+import warnings
+
+import torch
+import torch.nn.attention
+from torch.utils._python_dispatch import return_and_correct_aliasing
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+
+from . import card, generator, kernels
+
+aten = torch.ops.aten
+DEVICE = torch.device("hpu", 0)
+WIDE = {torch.float32, torch.bfloat16}
+FLOATS = WIDE | {torch.float16}
+#: The dtypes that have a device kernel. Any other falls back to the CPU.
+KERNEL_DTYPES = {
+    **dict.fromkeys(("silu", "exponential"), WIDE),
+    **dict.fromkeys(("mm", "bmm", "addmm", "linear", "matmul", "uniform", "normal"), FLOATS),
+    "_int_mm": set(),
+}
+
+
+class HpuTensor(torch.Tensor):
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    def __new__(cls, host):
+        card.acquire()
+        card.charge(host.untyped_storage())
+        layout = {"strides": host.stride(), "storage_offset": host.storage_offset(), "dtype": host.dtype}
+        self = torch.Tensor._make_wrapper_subclass(cls, host.shape, device=DEVICE, **layout)
+        self.host = host
+        return self
+
+    def __repr__(self):
+        return f"hpu:{self.host!r}"
+
+    def tolist(self):
+        return self.host.tolist()
+
+    def data_ptr(self):
+        return self.host.data_ptr()
+
+    @classmethod
+    def __torch_dispatch__(cls, op, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        name = op.overloadpacket.__name__.rstrip("_")
+        check_operands(op, name, args, kwargs)
+        host_args, host_kwargs = tree_map_only(cls, lambda tensor: tensor.host, (args, kwargs))
+        stays = on_device(host_kwargs["device"]) if host_kwargs.get("device") else True
+        if "device" in host_kwargs:
+            host_kwargs["device"] = "cpu"
+        if any(argument.name == "generator" for argument in op._schema.arguments):
+            host_kwargs["generator"] = generator.for_one_op(host_kwargs.get("generator"))
+        result = kernels.KERNELS.get(op, op)(*host_args, **host_kwargs)
+        if op.namespace == "c10d" or not stays:
+            return result
+        if op is aten.copy_.default and not isinstance(args[0], cls):
+            return args[0]
+        # A view may reinterpret bits; anything else stores values.
+        result = tree_map_only(torch.Tensor, cls if op.is_view else lambda host: cls(narrowed(host)), result)
+        return return_and_correct_aliasing(op, args, kwargs, result)
+
+
+def on_device(device):
+    device = torch.device(device)
+    if device.type == "hpu" and device.index:
+        warnings.warn('"hpu:X" notation is not supported: the index is ignored', stacklevel=1)
+    return device.type == "hpu"
+
+
+def narrowed(host):
+    """float64 is silently held as float32, and int64 as int32 in lazy mode."""
+    if host.dtype == torch.float64 or (host.dtype == torch.int64 and not card.INT64):
+        held = host.to(torch.float32 if host.is_floating_point() else torch.int32)
+        if not torch.equal(held.to(host.dtype), host):
+            host.copy_(held)
+    return host
+
+
+def check_operands(op, name, args, kwargs):
+    tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+    if name in KERNEL_DTYPES and tensors[0].dtype not in KERNEL_DTYPES[name]:
+        card.fall_back(name)
+    if name == "copy":
+        return
+    # As on any device, indices and scalars may stay on the host.
+    operands = [args[0], *args[2:3]] if name in ("index", "index_put", "_index_put_impl") else tensors
+    if any(isinstance(t, torch.Tensor) and not isinstance(t, HpuTensor) and t.dim() for t in operands):
+        raise RuntimeError(f"Expected all tensors to be on the HPU device, but found one on the cpu in {op}")
+
+
+def factory(op):
+    def create(*args, **kwargs):
+        on_device(kwargs["device"])
+        card.acquire()
+        if op.overloadpacket is not aten.arange:
+            card.check_room(math.prod(args[0]) * (kwargs.get("dtype") or torch.float32).itemsize)
+        return HpuTensor(op(*args, **kwargs | {"device": "cpu"}))
+
+    return create
+
+
+def copy_from(source, target, non_blocking=False):
+    """Reached where torch.tensor has switched Python dispatch off."""
+    into, values = tree_map(lambda tensor: getattr(tensor, "host", tensor), (target, source))
+    narrowed(into.copy_(values))
+    return target
+
+
+# Module.to would otherwise put a wrapper's empty storage into the host parameter.
+torch.__future__.set_overwrite_module_params_on_conversion(True)
+library = torch.library.Library("aten", "IMPL")
+library.impl("_copy_from", copy_from, "HPU")
+library.impl("_fused_sdp_choice", lambda *args, **kwargs: int(torch.nn.attention.SDPBackend.MATH), "HPU")
+for overload in (
+    *(aten.empty.memory_format, aten.empty_strided.default),
+    *(aten.arange.default, aten.arange.start, aten.arange.start_step),
+):
+    library.impl(overload, factory(overload), "HPU")

@@ -1,0 +1,32 @@
+"""The hccl backend, carried by gloo."""
+
+import os
+
+import torch.distributed as dist
+
+_init_process_group = dist.init_process_group
+
+
+def initialize_distributed_hpu(world_size=None, rank=None, local_rank=None):
+    """Choose this rank's module. An inherited HLS_MODULE_ID is never replaced."""
+    if None not in (world_size, rank, local_rank):
+        os.environ.update(WORLD_SIZE=str(world_size), RANK=str(rank), LOCAL_RANK=str(local_rank))
+    world_size = int(os.environ.get("WORLD_SIZE", 1))
+    rank, local_rank = (int(os.environ.get(name, -1)) for name in ("RANK", "LOCAL_RANK"))
+    if world_size != 1 and local_rank != -1 and "HLS_MODULE_ID" not in os.environ:
+        visible = os.environ.get("HABANA_VISIBLE_MODULES", "0,1,2,3,4,5,6,7").split(",")
+        if local_rank >= len(visible):
+            raise AssertionError("There is not enough devices available for training.")
+        os.environ["HLS_MODULE_ID"] = visible[local_rank]
+    return world_size, rank, local_rank
+
+
+def init_process_group(backend=None, init_method=None, timeout=None, world_size=-1, rank=-1, store=None):
+    """The bridge's wrapper takes no `device_id`."""
+    if backend != "hccl":
+        raise RuntimeError(f"No backend type associated with device type hpu: {backend!r} is not hccl")
+    _init_process_group("gloo", init_method, timeout, world_size, rank, store)
+
+
+initialize_distributed_hpu()
+dist.init_process_group = init_process_group

@@ -1,0 +1,65 @@
+from enum import Enum
+
+import torch
+
+from .._stand_in import card
+from .._stand_in.kernels import require
+
+SDPA_ARGUMENTS = 12 if card.RELEASE < (1, 19) else 13 if card.RELEASE < (1, 22) else 15
+
+
+class FusedSDPA(torch.autograd.Function):
+    @classmethod
+    def apply(cls, *args, **kwargs):
+        if kwargs:
+            raise TypeError("apply() takes no keyword arguments")
+        if len(args) > SDPA_ARGUMENTS:
+            counts = f"from 4 to {SDPA_ARGUMENTS + 1} positional arguments but {len(args) + 1} were given"
+            raise TypeError(f"FusedSDPA.forward() takes {counts}")
+        return super().apply(*args)
+
+    @staticmethod
+    def forward(
+        ctx,
+        q,
+        k,
+        v,
+        attn_mask=None,
+        dropout_p=0.0,
+        is_causal=False,
+        scale=None,
+        softmax_mode="None",
+        recompute_mode=None,
+        valid_seq_len=None,
+        seq_padding_type="left",
+        return_dropout_mask=False,
+        return_attn_probs=False,
+        window_size=(-1, -1),
+        sink=None,
+    ):
+        mode, side = softmax_mode.lower(), seq_padding_type.lower()
+        require(type(dropout_p) is float and type(is_causal) is bool, "dropout_p is a float and is_causal a bool")
+        require(scale is None or type(scale) is float, "scale is a float")
+        require(recompute_mode in (None, True, False), "recompute_mode is a bool")
+        require(not (dropout_p or return_dropout_mask or return_attn_probs) and sink is None, "plain inference only")
+        if valid_seq_len is not None and not (is_causal and attn_mask is None and not q.requires_grad):
+            raise AssertionError(
+                "Valid sequence length is supported only in inference with is_causal(triangular) mask case"
+            )
+        if mode == "fp32" and card.RELEASE < (1, 20):
+            mode = "none"
+        scale = q.shape[-1] ** -0.5 if scale is None else scale
+        return torch.ops.hpu.sdpa(q, k, v, attn_mask, is_causal, scale, mode, valid_seq_len, side, window_size)
+
+
+class RotaryPosEmbeddingMode(Enum):
+    BLOCKWISE = 0
+    PAIRWISE = 1
+
+
+def apply_rotary_pos_emb(x, cos, sin, position_ids=None, offset=0, mode=RotaryPosEmbeddingMode.BLOCKWISE, /):
+    """cos comes before sin here, and after it in the raw op."""
+    dtype = torch.float32 if torch.float32 in (x.dtype, cos.dtype, sin.dtype) else x.dtype
+    return torch.ops.hpu.rotary_pos_embedding(
+        x.to(dtype), sin.to(dtype), cos.to(dtype), position_ids, offset, mode.value
+    )

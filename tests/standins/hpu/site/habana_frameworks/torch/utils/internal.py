@@ -1,0 +1,5 @@
+from .._stand_in import card
+
+
+def is_lazy():
+    return card.LAZY
