@@ -67,7 +67,7 @@ class CudaKernels(TorchKernels):
 
     def takes(self, kernel: SDPBackend, q: Tensor, k: Tensor, v: Tensor) -> bool:
         """Whether `kernel` may run and serves this card, dtype, head size and layout."""
-        if kernel not in self.attention_kernels:
+        if kernel not in self.attention_kernels or not q.numel():
             return False
         try:
             # One head: the front end of older releases refuses groups that the kernel itself takes.
@@ -77,7 +77,7 @@ class CudaKernels(TorchKernels):
 
     def flash_takes(self, q: Tensor, k: Tensor, v: Tensor, window: int | None) -> bool:
         has_form = q.shape[-1] % 8 == 0 and (window is None or "window_size_left" in FLASH_ARGUMENTS)
-        return has_form and q.numel() > 0 and self.takes(FLASH, q, k, v)
+        return has_form and self.takes(FLASH, q, k, v)
 
     def attend(
         self, q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool, window: int | None, mask: Tensor | None
@@ -97,6 +97,8 @@ class CudaKernels(TorchKernels):
                 q, k, v, None, None, None, None, None, 0.0, BOTTOM_RIGHT, False, scale=scale
             )[0]
             return out.transpose(1, 2)
+        # If the kernel would decline with no mask too, that is the reason to give.
+        choose(self.attention_kernels, q[:, :1], k[:, :1], v[:, :1])
         visible = visible_keys(queries, keys, causal, window, mask, q.device)
         assert visible is not None
         return self.front_end(q, k, v, scale=scale, attn_mask=visible.contiguous())

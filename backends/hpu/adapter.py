@@ -44,7 +44,7 @@ class HpuBackend(HpuKernels, Backend):
 
     @classmethod
     def modes(cls) -> list[str]:
-        if find_spec("habana_frameworks") is None:
+        if "PT_HPU_LAZY_MODE" in cls.environment() or find_spec("habana_frameworks") is None:
             return []
         # Lazy mode needs Intel's fork of torch.
         is_fork = torch.__version__.partition("+")[2].startswith(("git", "hpu"))
@@ -143,16 +143,8 @@ class HpuLazyBackend(HpuBackend):
     def environment(cls) -> dict[str, str]:
         return super().environment() | {"PT_HPU_LAZY_MODE": "1"}
 
-    @classmethod
-    def modes(cls) -> list[str]:
-        return []
-
 
 class HpuEagerBackend(HpuBackend):
     @classmethod
     def environment(cls) -> dict[str, str]:
         return super().environment() | {"PT_HPU_LAZY_MODE": "0"}
-
-    @classmethod
-    def modes(cls) -> list[str]:
-        return []

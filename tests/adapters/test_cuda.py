@@ -1,0 +1,229 @@
+"""No GPU: CPU kernels stand behind torch's real CUDA-only schemas, and meta tensors meet its real layout checks."""
+
+import ctypes
+import warnings
+from contextlib import nullcontext
+from types import SimpleNamespace
+from uuid import UUID
+
+import pytest
+import torch
+
+from backends import Unsupported
+from backends.cuda import CudaBackend, CudaCudnnBackend, CudaEfficientBackend, CudaFlashBackend, driver, host, kernels
+from tests.adapters import expected
+
+pytestmark = pytest.mark.skipif(torch.__version__ < "2.13", reason="the stand-in kernels follow torch 2.13's schemas")
+E4M3 = torch.float8_e4m3fn
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    """The rules of torch's CUDA dispatcher, and its two raw kernels with their own conventions."""
+
+    def choice(q, k, v, attn_mask=None, is_causal=False, scale=None, enable_gqa=False):
+        switches = torch.backends.cuda
+        assert enable_gqa or q.shape[1] == k.shape[1]
+        if switches.flash_sdp_enabled() and attn_mask is None and q.dtype != torch.float32 and q.shape[2]:
+            return kernels.FLASH.value
+        if switches.mem_efficient_sdp_enabled() and not enable_gqa and q.shape[2]:
+            return kernels.EFFICIENT.value
+        if switches.math_sdp_enabled():
+            return kernels.SDPBackend.MATH.value
+        for text in ("cuDNN attention kernel not used because:", "cuDNN attention has been runtime disabled.", "No."):
+            warnings.warn(f"{text} (Triggered internally at sdp_utils.cpp:1.)", stacklevel=1)
+        raise RuntimeError("No available kernel. Aborting execution.")
+
+    def flash(q, k, v, totals, key_totals, most, most_keys, dropout, causal, debug, *, scale, **options):
+        window = options["window_size_left"] + 1 if "window_size_left" in options else None
+        assert options.get("window_size_right", 0) == 0
+        assert (dropout, q.shape[-1] % 8) == (0, 0)
+        if totals is None:
+            out = expected.dense(*(t.transpose(1, 2) for t in (q, k, v)), scale, causal, window).transpose(1, 2)
+        else:
+            assert totals.dtype == key_totals.dtype == torch.int32
+            assert (most, most_keys) == (totals.diff().max(), key_totals.diff().max())
+            if "block_table" in options:
+                assert k.shape[1] % 256 == 0
+                out = expected.paged(q, k, v, options["block_table"], options["seqused_k"], scale, window)
+            else:
+                out = expected.packed(q, k, v, totals, key_totals, scale, causal, window)
+        return out.to(q.dtype), *[torch.empty(0)] * 4
+
+    def efficient(q, k, v, bias, totals, key_totals, most, most_keys, dropout, mask_type, lse=False, *, scale):
+        assert (mask_type, q.shape[2]) == (2, k.shape[2])
+        out = expected.dense(*(t.transpose(1, 2) for t in (q, k, v)), scale, True).transpose(1, 2)
+        return out.to(q.dtype), *[torch.empty(0)] * 3, 0, 0
+
+    def front_end(*args, attend=torch.nn.functional.scaled_dot_product_attention, **options):
+        with kernels.sdpa_kernel(kernels.SDPBackend.MATH):
+            return attend(*args, **options)
+
+    monkeypatch.setattr(torch, "_fused_sdp_choice", choice)
+    monkeypatch.setattr(kernels.F, "scaled_dot_product_attention", front_end)
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("_flash_attention_forward", flash, "CPU")
+        library.impl("_efficient_attention_forward", efficient, "CPU")
+        yield
+
+
+def close(got, wanted):
+    torch.testing.assert_close(got.double(), wanted, atol=2e-3, rtol=2e-3)
+
+
+MASK = torch.arange(9) % 3 != 1
+
+
+@pytest.mark.parametrize(
+    ("adapter", "dtype", "queries", "options", "kernel"),
+    [
+        (CudaBackend, torch.float16, 9, {"causal": True}, "scaled_dot_product_attention (flash_attention)"),
+        (CudaBackend, torch.float32, 9, {}, "scaled_dot_product_attention (efficient_attention)"),
+        (CudaBackend, torch.float16, 4, {"mask": MASK[None]}, "scaled_dot_product_attention (efficient_attention)"),
+        (CudaBackend, torch.float32, 4, {"causal": True}, "_efficient_attention_forward"),
+        (CudaFlashBackend, torch.float16, 4, {"causal": True}, "_flash_attention_forward"),
+        (CudaFlashBackend, torch.float16, 12, {"causal": True}, "_flash_attention_forward"),
+        (CudaFlashBackend, torch.float16, 9, {"causal": True, "window": 3}, "_flash_attention_forward"),
+        (CudaEfficientBackend, torch.float16, 4, {"causal": True}, "_efficient_attention_forward"),
+        (
+            CudaEfficientBackend,
+            torch.float16,
+            4,
+            {"causal": True, "window": 2},
+            "scaled_dot_product_attention (efficient_attention)",
+        ),
+    ],
+)
+def test_dense_attention_reaches_the_kernel_on_the_record(gpu, adapter, dtype, queries, options, kernel):
+    q, (k, v) = torch.randn(2, 4, queries, 16).to(dtype), torch.randn(2, 2, 2, 9, 16).to(dtype)
+    backend = adapter()
+    close(backend.attention(q, k, v, scale=0.3, **options), expected.dense(q, k, v, 0.3, **options))
+    assert backend.kernels_run == {kernel: True}
+
+
+@pytest.mark.parametrize("window", [None, 3])
+@pytest.mark.parametrize("adapter", [CudaFlashBackend, CudaEfficientBackend])
+def test_packed_attention(gpu, adapter, window):
+    q, (k, v) = torch.randn(7, 4, 16).half(), torch.randn(2, 13, 2, 16).half()
+    totals = torch.tensor([[0, 2, 2, 7], [0, 8, 8, 13]], dtype=torch.int32)
+    backend = adapter()
+    got = backend.varlen_attention(q, k, v, *totals, scale=0.3, causal=True, window=window)
+    close(got, expected.packed(q, k, v, *totals, 0.3, True, window))
+    assert ("_flash_attention_forward (packed)" in backend.kernels_run) == (adapter is CudaFlashBackend)
+
+
+@pytest.mark.parametrize("window", [None, 5])
+@pytest.mark.parametrize("block", [16, 256])
+def test_paged_attention(gpu, block, window):
+    q, caches = torch.randn(3, 4, 16).half(), torch.randn(2, 6, block, 2, 16).half()
+    table, lengths = torch.randperm(6).int().view(3, 2), torch.tensor([block + 3, 0, 7], dtype=torch.int32)
+    backend = CudaFlashBackend()
+    got = backend.paged_attention(q, *caches, table, lengths, scale=0.3, window=window)
+    close(got, expected.paged(q, *caches, table, lengths, 0.3, window))
+    assert ("_flash_attention_forward (paged)" in backend.kernels_run) == (block == 256)
+
+
+def test_a_forced_kernel_that_declines_gives_only_its_own_reason(gpu):
+    q = torch.randn(1, 2, 4, 16)
+    with pytest.raises(Unsupported, match=r"^No\.$"):
+        CudaCudnnBackend().attention(q, q, q, scale=1.0)
+
+
+def test_the_reason_is_read_from_torchs_real_dispatcher():
+    q = torch.randn(1, 2, 16, 4).mT
+    with pytest.raises(Unsupported, match=r"^All fused kernels require the last dimension .* stride 1"):
+        CudaFlashBackend().attention(q, q, q, scale=1.0)
+
+
+def operands(dtype, rows, per_row, device):
+    a, b = (torch.randint(-4, 5, shape).to(device, dtype) for shape in ((rows, 32), (32, 48)))
+    return a, b, torch.rand(rows if per_row else 1, 1, device=device), torch.rand(1, 1, device=device)
+
+
+@pytest.mark.parametrize(
+    ("capability", "per_row", "kernel"),
+    [((8, 9), False, "_scaled_mm"), ((8, 9), True, "_scaled_mm, mul"), ((9, 0), True, "_scaled_mm (row-wise)")],
+)
+@pytest.mark.parametrize("device", ["meta", "cpu"])
+def test_fp8_matmul_meets_cublas_layouts_without_fast_accumulation(monkeypatch, capability, per_row, kernel, device):
+    def scaled_mm(*args, use_fast_accum, real=torch._scaled_mm, **options):
+        assert use_fast_accum is False
+        return real(*args, **options)
+
+    monkeypatch.setattr(torch, "_scaled_mm", scaled_mm)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    a, b, scale_a, scale_b = operands(E4M3, 5, per_row, device)
+    backend = CudaBackend()
+    got = backend.scaled_matmul(a, b, scale_a, scale_b, out_dtype=torch.bfloat16)
+    torch.testing.assert_close(got, (a.float() @ b.float() * scale_a * scale_b).bfloat16())
+    assert list(backend.kernels_run) == [kernel]
+
+
+def test_fp8_matmul_is_declined_before_ada(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 0))
+    with pytest.raises(Unsupported, match=r"8\.9"):
+        CudaBackend().scaled_matmul(*operands(E4M3, 5, False, "cpu"), out_dtype=torch.bfloat16)
+
+
+@pytest.mark.parametrize("rows", [0, 1, 16, 40])
+def test_int8_matmul_serves_decode_batches(monkeypatch, rows):
+    def int_mm(a, b, real=torch._int_mm):
+        assert len(a) > 16
+        return real(a, b)
+
+    monkeypatch.setattr(torch, "_int_mm", int_mm)
+    a, b, scale_a, scale_b = operands(torch.int8, rows, True, "cpu")
+    got = CudaBackend().scaled_matmul(a, b, scale_a, scale_b, out_dtype=torch.float32)
+    torch.testing.assert_close(got, a.float() @ b.float() * scale_a * scale_b)
+
+
+@pytest.fixture
+def two_cards(monkeypatch):
+    """A driver that shows a MIG instance of board 7 as index 0, and board 3 as index 1, which holds the context."""
+
+    def put(values):
+        return lambda buffer, device: ctypes.memmove(buffer, UUID(int=values[device.value]).bytes, 16) and 0
+
+    def device(reference, index=1):
+        reference._obj.value = index
+
+    library = SimpleNamespace(
+        cuInit=lambda flags: 0,
+        cuDeviceGet=device,
+        cuCtxGetDevice=device,
+        cuDeviceGetUuid=put([7, 3]),
+        cuDeviceGetUuid_v2=put([70, 3]),
+    )
+    card = SimpleNamespace(name="T4", major=7, total_memory=16)
+    monkeypatch.setattr(driver, "library", lambda: library)
+    monkeypatch.setattr(torch.cuda, "init", nullcontext)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: card)
+
+
+def test_cards_are_named_and_pinned_by_uuid(two_cards):
+    backend = CudaBackend()
+    instance, board = f"MIG-{UUID(int=70)}", f"GPU-{UUID(int=3)}"
+    assert backend.pin(backend.cards()) == {"CUDA_VISIBLE_DEVICES": f"{instance},{board}"}
+    assert backend.held() == board
+
+
+@pytest.mark.parametrize("index", [-1, 2, 256])
+def test_a_bad_index_is_named(two_cards, index):
+    with pytest.raises(RuntimeError, match=f"index {index}:"):
+        CudaBackend().acquire(index)
+
+
+@pytest.mark.parametrize(("exclusive", "sharing"), [(True, {"exclusive"}), (False, {"shared", "ipc"})])
+def test_traits_follow_the_card(two_cards, monkeypatch, exclusive, sharing):
+    monkeypatch.setattr(host, "exclusive", lambda card_id: exclusive)
+    backend = CudaBackend()
+    backend.device = torch.device("cuda", 1)
+    assert backend.traits().capabilities & {"exclusive", "shared", "ipc"} == sharing
+    assert "bfloat16" not in backend.traits().dtypes
+
+
+@pytest.mark.skipif(torch.version.cuda is not None, reason="needs a CPU build of torch")
+def test_an_unusable_stack_gives_torchs_own_error():
+    with pytest.raises(AssertionError, match="not compiled with CUDA"):
+        CudaBackend().cards()

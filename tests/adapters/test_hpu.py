@@ -1,0 +1,83 @@
+"""What needs no bridge: the choice of cards, and paged attention, which is made of plain torch ops."""
+
+import pytest
+import torch
+
+from backends import Card, Unsupported
+from backends.hpu import HpuBackend, adapter, host
+from tests.adapters import expected
+
+
+@pytest.fixture
+def backend(monkeypatch):
+    monkeypatch.setattr(host, "cards", lambda: [Card(index, module, "GAUDI2") for index, module in enumerate("562")])
+    for name in (adapter.MODULES, adapter.MODULE):
+        monkeypatch.delenv(name, raising=False)
+    return HpuBackend()
+
+
+@pytest.mark.parametrize(
+    ("variables", "modules"),
+    [
+        ({}, "562"),
+        ({"HABANA_VISIBLE_MODULES": "2, 5"}, "25"),
+        ({"HLS_MODULE_ID": "6"}, "6"),
+        ({"HABANA_VISIBLE_MODULES": "5,6", "HLS_MODULE_ID": "5"}, "56"),
+    ],
+)
+def test_cards_honour_the_users_choice(backend, monkeypatch, variables, modules):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    assert [(card.index, card.id) for card in backend.cards()] == list(enumerate(modules))
+
+
+@pytest.mark.parametrize("value", ["", "0,1", "all"])
+def test_a_list_that_is_not_of_mounted_modules_is_explained(backend, monkeypatch, value):
+    monkeypatch.setenv("HABANA_VISIBLE_MODULES", value)
+    with pytest.raises(RuntimeError, match="those mounted are 5, 6, 2"):
+        backend.cards()
+
+
+def test_a_card_is_pinned_by_both_variables(backend):
+    cards = backend.cards()
+    assert backend.pin(cards[1:2]) == {"HABANA_VISIBLE_MODULES": "6", "HLS_MODULE_ID": "6"}
+    assert backend.rank_environment(cards[1:], 1)["HLS_MODULE_ID"] == "2"
+
+
+@pytest.mark.parametrize(
+    ("version", "installed", "modes"),
+    [
+        ("2.5.1a0+git6fc067b", True, ["hpu-lazy", "hpu-eager"]),
+        ("2.7.1+cpu", True, ["hpu-eager"]),
+        ("2.7.1", True, ["hpu-eager"]),
+        ("2.5.1a0+git6fc067b", False, []),
+    ],
+)
+def test_lazy_mode_needs_the_fork(monkeypatch, version, installed, modes):
+    monkeypatch.setattr(torch, "__version__", version)
+    monkeypatch.setattr(adapter, "find_spec", lambda name: installed or None)
+    assert HpuBackend.modes() == modes
+
+
+@pytest.mark.parametrize("window", [None, 1, 16, 21])
+@pytest.mark.parametrize("lengths", [[48, 0, 17, 1], [0, 0, 0, 0]])
+def test_paged_attention_merges_blocks_by_sequence(backend, lengths, window):
+    q, caches = 3 * torch.randn(4, 6, 8), torch.randn(2, 12, 16, 2, 8)
+    table, lengths = torch.randperm(12).int().view(4, 3), torch.tensor(lengths, dtype=torch.int32)
+    got = backend.paged_attention(q, *caches, table, lengths, scale=0.5, window=window)
+    torch.testing.assert_close(got, expected.paged(q, *caches, table, lengths, 0.5, window).float())
+
+
+def test_padding_writes_nothing(backend):
+    new, caches = torch.randn(2, 3, 2, 8), torch.zeros(2, 2, 4, 2, 8)
+    backend.write_kv_cache(*new, *caches, torch.tensor([5, -1, 0]))
+    wanted = torch.zeros(2, 8, 2, 8)
+    wanted[:, [5, 0]] = new[:, [0, 2]]
+    assert torch.equal(caches.flatten(1, 2), wanted)
+
+
+def test_only_a_forbidden_fallback_counts_as_a_limit(backend):
+    assert "silu" in backend.documented_limit(RuntimeError("aten::silu is not yet supported on HPU."))
+    assert backend.documented_limit(RuntimeError("synStatus=26 [Generic failure] Device acquire failed.")) is None
+    with pytest.raises(Unsupported, match="int8"):
+        backend.scaled_matmul(*[torch.ones(1, 1, dtype=torch.int8)] * 4, out_dtype=torch.bfloat16)

@@ -1,0 +1,106 @@
+"""torch's own ops on `npu` tensors. The pretend device's memory is host memory, so a CPU kernel can work in place."""
+
+import warnings
+import zlib
+
+import torch
+
+CPU = torch.device("cpu")
+#: Ops that only manage memory, or that the wheel builds from others. Its own code serves them.
+UNTOUCHED = ("empty", "new_empty", "set_", "resize", "_to_copy", "_copy_from", "contiguous", "record_stream", "npu_")
+UNTOUCHED += ("_npu_", "is_", "_pin_memory", "_local_scalar_dense", "scaled_dot_product_attention", "_reshape_alias")
+#: Ops that may take a host tensor beside a device one.
+MIXED = ("copy_", "index", "index_put", "index_put_", "_index_put_impl_")
+LIBRARIES = {name: torch.library.Library(name, "IMPL") for name in ("aten", "npu", "atb")}
+
+
+def alias(t):
+    """A CPU tensor over the same memory."""
+    storage = t.untyped_storage()
+    memory = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), CPU, storage.nbytes())
+    return torch.empty(0, dtype=t.dtype).set_(memory, t.storage_offset(), t.shape, t.stride())
+
+
+def upload(t):
+    """A device tensor with the same values. Like the vendor's kernels it is contiguous, whatever the inputs were."""
+    out = torch.empty(t.shape, dtype=t.dtype, device="npu")
+    alias(out).copy_(t)
+    return out
+
+
+def host_generator(generator):
+    """A host stream for the next draw of a device generator, whose state is a seed and an offset."""
+    generator = generator or torch.npu.default_generators[torch.npu.current_device()]
+    if generator.device.type != "npu":
+        raise RuntimeError(f"Expected a 'npu' device type for generator but found '{generator.device.type}'")
+    seed = zlib.crc32(generator.get_state().numpy())
+    generator.set_offset(generator.get_offset() + 4)
+    return torch.Generator().manual_seed(seed)
+
+
+def each(function, value):
+    return type(value)([each(function, item) for item in value]) if type(value) in (list, tuple) else function(value)
+
+
+def on_host(name):
+    """The CPU kernel of an aten op, as its device kernel."""
+    base, _, overload = name.partition(".")
+
+    def kernel(*args, **kwargs):
+        op = getattr(getattr(torch.ops.aten, base), overload or "default")
+        originals = {}
+
+        def down(value):
+            if isinstance(value, torch.Tensor) and value.is_npu:
+                host = alias(value)
+                originals[id(host)] = value
+                return host
+            if isinstance(value, torch.Tensor) and value.dim() and base not in MIXED:
+                raise RuntimeError(
+                    f"Expected all tensors to be on the same device, but aten::{name} got one on the cpu"
+                )
+            return CPU if isinstance(value, torch.device) else value
+
+        def up(value):
+            if not isinstance(value, torch.Tensor) or (base == "copy_" and not args[0].is_npu):
+                return value
+            if id(value) in outs:
+                alias(outs[id(value)].resize_(value.shape)).copy_(value)
+                return outs[id(value)]
+            return originals[id(value)] if id(value) in originals else upload(value)
+
+        arguments = op._schema.arguments
+        host_args, host_kwargs = each(down, args), {key: each(down, value) for key, value in kwargs.items()}
+        # An `out` of another size cannot grow through its alias.
+        outs = {}
+        for key in (argument.name for argument in arguments if argument.is_out):
+            if isinstance(kwargs[key], torch.Tensor):
+                host_kwargs[key] = torch.empty(0, dtype=kwargs[key].dtype)
+                outs[id(host_kwargs[key])] = kwargs[key]
+        if any(argument.name == "generator" and argument.kwarg_only for argument in arguments):
+            host_kwargs["generator"] = host_generator(kwargs.get("generator"))
+        return each(up, op(*host_args, **host_kwargs))
+
+    return kernel
+
+
+def replace(name, kernel):
+    namespace, op = name.split("::")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        LIBRARIES[namespace].impl(op, kernel, "PrivateUse1")
+
+
+def register():
+    for name in torch._C._dispatch_get_registrations_for_dispatch_key("PrivateUse1"):
+        namespace, op = name.split("::")
+        base, _, overload = op.partition(".")
+        if namespace != "aten" or base.startswith(UNTOUCHED):
+            continue
+        try:
+            schema = torch._C._get_schema(f"aten::{base}", overload)
+        except RuntimeError:
+            continue  # The wheel also lists its own ops here, under names that torch does not have.
+        is_view = any(argument.alias_info and not argument.alias_info.is_write for argument in schema.arguments)
+        if not is_view and base != "as_strided_":
+            replace(name, on_host(op))
