@@ -20,6 +20,7 @@ from reports.record import AREAS, FAILURES, FORMAT, Case, Run, Stack, Status
 EDGES = [2 ** (step / 2) for step in range(-16, 17)]
 #: Cases kept in full for one row, shared among the columns.
 DETAILS = 400
+CARDS_NAMED = 16
 
 RowKey = tuple[str, str, str]
 
@@ -44,7 +45,8 @@ class Source(Struct):
 class Entry(Struct):
     case: Case
     run: int  #: Index into `Matrix.runs`.
-    cards: list[str]  #: Each card that has this status for this case; `case` is the first one's.
+    count: int = 0  #: Cards that have this status for this case.
+    cards: list[str] = []  #: The first few of them; `case` is the first one's.
 
 
 class Cell(Struct):
@@ -222,10 +224,13 @@ class _Merger:
                     cell.histogram[step] = cell.histogram.get(step, 0) + count
             entries = {(entry.case.id, entry.case.status): entry for entry in cell.cases}
             # However many columns there are, a cell that did not pass can say why.
-            shown = group if self.keep else [case for case in group if case.status != "passed"]
+            roomy = self.keep and not draft.column.superseded
+            shown = group if roomy else [case for case in group if case.status != "passed"]
             for case in nsmallest(self.keep or 1, shown, key=_rank):
-                entry = entries.setdefault((case.id, case.status), Entry(case, run, []))
-                entry.cards.append(self.share(f"{source.host} {explain.card(case.backend, case.device)}".strip()))
+                entry = entries.setdefault((case.id, case.status), Entry(case, run))
+                entry.count += 1
+                if entry.count <= CARDS_NAMED:
+                    entry.cards.append(f"{source.host} {explain.card(case.backend, case.device)}".strip())
             cell.cases = sorted(entries.values(), key=lambda entry: _rank(entry.case))[: self.keep or 1]
 
     def finish(self) -> Matrix:

@@ -102,7 +102,7 @@ function timeline(row, shown) {
     }));
 }
 
-function entry({ case: result, run, cards }, place) {
+function entry({ case: result, run, count, cards }, place) {
   const { worst, diagnosis, timings } = result;
   const source = matrix.runs[run];
   const facts = [
@@ -114,7 +114,8 @@ function entry({ case: result, run, cards }, place) {
     ["kernels", Object.entries(result.kernels ?? {}).map(([k, fused]) => `${k} (${fused ? "fused" : "composed"})`).join(", ")],
     ["fastest call", timings && `${+(1000 * Math.min(...timings)).toPrecision(3)} ms`],
     ...Object.entries(result.notes ?? {}),
-    ["cards", cards.join(", ")], ["run", `${source.id}, ${source.depth} depth, seed ${source.seed}`],
+    ["cards", cards.join(", ") + (count > cards.length ? ` and ${count - cards.length} more` : "")],
+    ["run", `${source.id}, ${source.depth} depth, seed ${source.seed}`],
     ["signal", result.signal], ["stderr", result.stderr, "log"], ["repeat", result.repeat, "command"],
   ];
   const node = html("details", {},
@@ -134,7 +135,7 @@ function showDetail() {
   const cell = column?.cells[row];
   if (!cell) return $("detail").close();
   const total = Object.values(cell.counts).reduce((sum, count) => sum + count);
-  const listed = cell.cases.reduce((sum, { cards }) => sum + cards.length, 0);
+  const listed = cell.cases.reduce((sum, { count }) => sum + count, 0);
   const shown = nights(row, index, NIGHTS);
   const changes = new Set(shown.map((night) => night.column)).size > 1;
   $("detail").replaceChildren(html("div", {},

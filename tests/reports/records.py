@@ -14,6 +14,18 @@ IDS += [f"{area}/basic" for area in DEFAULT_AREAS if area not in ("swiglu", "att
 HOSTILE = '=1+1</script><img src=x onerror="window.hit=1">|[a](http://127.0.0.1:1/) `*_'
 HOSTILE += "\x1b[31m\x1b]0;t\x07\x00]]>\u202e\r\n# z"
 
+WAIVER = """
+[[waiver]]
+case = "attention/dense/*"
+status = "failed"
+backend = "cuda"
+driver = ">=560,<561"
+owner = "kernel-team"
+ticket = "LAB-7"
+reason = "fixed in the next driver"
+expires = 2099-01-01
+"""
+
 WRONG = {
     "status": "failed",
     "message": "17 of 4096 elements are outside the bound",
@@ -59,3 +71,12 @@ def saved(folder, *runs):
     for run in runs:
         store.save(run, folder / run.id)
     return [folder / run.id for run in runs]
+
+
+def hostile_run(day=1):
+    """A run with markup, a formula and escape codes in every field that a device or a user can fill."""
+    run = make_run(day, driver=HOSTILE, model=HOSTILE, host=HOSTILE, backend=f"a{HOSTILE}")
+    run.id, run.problems, run.answers = f"hostile-{day}", [HOSTILE], [HOSTILE]
+    text = dict.fromkeys(("id", "message", "cause", "op", "dtype", "rule", "signal", "stderr", "repeat"), HOSTILE)
+    parts = {"worst": Worst([0], HOSTILE, HOSTILE, HOSTILE), "diagnosis": Diagnosis(HOSTILE, HOSTILE, HOSTILE)}
+    return change(run, DENSE, status="failed", notes={HOSTILE: HOSTILE}, kernels={HOSTILE: True}, **text, **parts)

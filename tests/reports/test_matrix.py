@@ -1,0 +1,86 @@
+import csv
+import json
+import random
+
+from conformance.cli import main
+from reports import matrix
+from tests.reports.records import DENSE, IDS, SWIGLU, WRONG, change, make_run, saved
+
+ROW = matrix.Row("attention", "attention", "bfloat16")
+
+
+def cells(tmp_path, *runs):
+    merged = matrix.merge(saved(tmp_path, *runs))
+    return [column.cells[merged.rows.index(ROW)] for column in merged.columns]
+
+
+def only(run, name):
+    run.cases = [case for case in run.cases if case.id == name]
+    return run
+
+
+def test_each_stack_has_a_column_and_the_card_has_one_history(tmp_path):
+    runs = [make_run(1), make_run(2), change(make_run(3, driver="560.1"), DENSE, "1", **WRONG)]
+    merged = matrix.merge(saved(tmp_path, *runs))
+    row = merged.rows.index(ROW)
+    assert [(c.stack, c.superseded, c.cells[row].date, c.cells[row].counts) for c in merged.columns] == [
+        ("driver 560.1", False, "2026-03-03", {"passed": 1, "failed": 1}),
+        ("driver 550.54.15", True, "2026-03-02", {"passed": 2}),
+    ]
+    assert [night.rows[row] for night in merged.histories[0]] == [("failed", 41.5), ("passed", 0.3), ("passed", 0.3)]
+    assert merged.columns[0].cells[row].cases[0].cards == ["lab-1 cuda:1"]
+
+
+def test_a_later_pass_replaces_a_failure(tmp_path):
+    (cell,) = cells(tmp_path, change(make_run(1), DENSE, **WRONG), make_run(2))
+    assert (cell.status, cell.date) == ("passed", "2026-03-02")
+
+
+def test_no_narrower_killed_or_foreign_run_hides_a_failure(tmp_path):
+    later = [only(make_run(2), SWIGLU), make_run(3, cards=1), change(make_run(4), DENSE, status="not-run")]
+    (cell,) = cells(tmp_path, change(make_run(1), DENSE, "1", **WRONG), *later, make_run(5, host="lab-2"))
+    assert (cell.status, cell.date, cell.counts) == ("failed", "2026-03-01", {"failed": 1, "passed": 3})
+
+
+def test_a_card_that_never_ran_a_case_shows_beside_one_that_passed(tmp_path):
+    (cell,) = cells(tmp_path, change(make_run(), DENSE, "1", status="not-run"))
+    assert (cell.status, cell.counts) == ("not-run", {"passed": 1, "not-run": 1})
+
+
+def test_a_case_that_left_the_suite_leaves_the_cell(tmp_path):
+    renamed = [name + "0" * (name == DENSE) for name in IDS]
+    (cell,) = cells(tmp_path, change(make_run(1), DENSE, **WRONG), make_run(2, ids=renamed))
+    assert cell.counts == {"passed": 2}
+
+
+def test_simulated_results_never_share_a_column_with_hardware(tmp_path):
+    pretend = make_run(2)
+    pretend.stack.backends["cuda"].simulated = True
+    found = cells(tmp_path, change(make_run(1), DENSE, **WRONG), pretend)
+    assert [cell.status for cell in found] == ["failed", "passed"]
+
+
+def test_neither_order_nor_repetition_of_the_runs_matters(tmp_path):
+    runs = [change(make_run(day, driver=f"5{day % 3}"), DENSE, ratio=day / 10) for day in range(1, 9)]
+    paths = saved(tmp_path, *runs)
+    assert matrix.merge(random.Random(0).sample(paths * 2, 16)) == matrix.merge(paths)
+
+
+def test_with_very_many_stacks_a_failing_cell_still_has_its_case():
+    merged = matrix.build([change(make_run(), DENSE, **WRONG)], columns=1000)
+    assert [entry.case.id for cell in merged.columns[0].cells for entry in cell.cases] == [DENSE]
+
+
+def test_the_formats_agree_and_the_exit_status_follows_the_cells(tmp_path):
+    runs = [make_run(1), only(make_run(2, backend="hpu"), SWIGLU), change(make_run(3, backend="npu"), DENSE, **WRONG)]
+    paths = list(map(str, saved(tmp_path, *runs, change(make_run(4, backend="xpu"), DENSE, status="not-run"))))
+    out = tmp_path / "out"
+    assert main(["report", *paths[:2], "--out", str(out)]) == 0
+    assert main(["report", paths[0], paths[3], "--out", str(out)]) == 3
+    assert main(["report", *paths[:3], "--out", str(out)]) == 1
+    rows = [r for r in csv.DictReader((out / "matrix.csv").open()) if (r["op"], r["dtype"]) == (ROW.op, ROW.dtype)]
+    assert [(r["backend"], r["status"]) for r in rows] == [("cuda", "passed"), ("hpu", "not-run"), ("npu", "failed")]
+    markdown = (out / "matrix.md").read_text()
+    assert "| attention | attention | bfloat16 | ✓ 2 passed | ? not run | ✗ 2 failed |" in markdown
+    assert "Partial: 1 of 14 default cases." in markdown
+    assert [column["covered"] for column in json.loads((out / "matrix.json").read_bytes())["columns"]] == [14, 1, 14]

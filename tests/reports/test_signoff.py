@@ -1,0 +1,249 @@
+import random
+from datetime import date
+
+import pytest
+from msgspec import structs
+
+from reports.record import FAILURES, STATUSES, BackendInfo
+from reports.signoff import sheet, speed
+from reports.signoff.policy import Options, Scope
+from reports.signoff.verdict import decide
+from tests.reports.records import DENSE, IDS, SPEED, SWIGLU, WRONG, change, make_run
+
+TODAY = date(2026, 3, 10)
+
+
+@pytest.fixture
+def old():
+    return make_run(1)
+
+
+@pytest.fixture
+def new():
+    return make_run(2, driver="560.28.03")
+
+
+def judge(old, new, scope=None, **options):
+    return decide(old, new, [], scope, Options(TODAY, **options))
+
+
+def outcome(old, new, scope=None, **options):
+    verdict = judge(old, new, scope, **options)
+    return verdict.verdict, *sorted({change.kind for change in verdict.changes})
+
+
+def keep(run, wanted):
+    run.cases = list(filter(wanted, run.cases))
+    return run
+
+
+def test_a_clean_upgrade_is_approved_with_its_stack_change_shown(old, new):
+    assert outcome(old, new) == ("approved",)
+    assert "550.54.15 → 560.28.03" in sheet.as_text(judge(old, new))
+
+
+@pytest.mark.parametrize("after", STATUSES)
+@pytest.mark.parametrize("before", STATUSES)
+def test_every_transition(old, new, before, after):
+    rejected = {("passed", "degraded"), ("passed", "unsupported"), ("degraded", "unsupported")}
+    if after in FAILURES or (before, after) in rejected:
+        expected = "rejected"
+    elif after in ("skipped", "not-run") or (before in ("skipped", "not-run") and after != "passed"):
+        expected = "incomplete"
+    else:
+        expected = "approved"
+    assert judge(change(old, SWIGLU, status=before), change(new, SWIGLU, status=after)).verdict == expected
+
+
+def test_a_wrong_answer_that_comes_and_goes_is_rejected(old, new):
+    assert outcome(old, change(new, DENSE, flaky=True)) == ("rejected", "intermittent")
+
+
+def test_a_card_unlike_its_siblings_is_rejected_even_if_it_always_was(old, new):
+    for run in (old, new):
+        change(run, DENSE, "1", status="degraded")
+    assert outcome(old, new) == ("rejected", "sibling")
+    for run in (old, new):
+        run.stack.backends["cuda"].cards[1].name = "Card Y"
+    assert outcome(old, new) == ("approved",)
+
+
+def add_backend(run, name="hpu", status="passed"):
+    other = make_run(backend=name, model="Card H")
+    run.stack.backends |= other.stack.backends
+    run.cases += [structs.replace(case, status=status) for case in other.cases]
+
+
+def hide_card(run):
+    keep(run, lambda case: case.device == "0").stack.backends["cuda"].cards.pop()
+
+
+def shrink(run, wanted):
+    keep(run, lambda case: wanted(case.id)).catalogue = list(filter(wanted, run.catalogue))
+
+
+def rename(run, name):
+    run.stack.backends = {name: run.stack.backends["cuda"]}
+    run.cases = [structs.replace(case, backend=name) for case in run.cases]
+
+
+def both(action):
+    return lambda old, new: [action(old), action(new)]
+
+
+SHORTCUTS = {
+    "one area": (both(lambda run: keep(run, lambda case: case.area == "swiglu")), "missing 11 required cases"),
+    "one case less": (both(lambda run: keep(run, lambda case: case.id != SPEED)), f"missing {SPEED}"),
+    "one row less": (lambda old, new: new.cases.pop(), "cuda:1: the candidate is missing collectives/basic"),
+    "one card selected": (both(lambda run: keep(run, lambda case: case.device == "0")), "cuda:1"),
+    "one card hidden": (lambda old, new: hide_card(new), "saw 1 card and the baseline 2"),
+    "no rows": (lambda old, new: new.cases.clear(), "no case was run"),
+    "smoke": (lambda old, new: setattr(new.settings, "depth", "smoke"), "smoke"),
+    "same id": (lambda old, new: setattr(new, "id", old.id), "same run"),
+    "killed": (lambda old, new: setattr(new, "finished", None), "cut short"),
+    "interrupted": (lambda old, new: new.problems.append("interrupted"), "interrupted"),
+    "no catalogue": (both(lambda run: run.catalogue.clear()), "does not list the cases"),
+    "area left out of the catalogue": (both(lambda run: shrink(run, lambda name: "rope" not in name)), "area rope"),
+    "smaller catalogue": (lambda old, new: shrink(new, lambda name: name != SPEED), "no newer"),
+    "older suite": (
+        lambda old, new: [shrink(new, lambda name: name != SPEED), setattr(new.stack, "suite", "0.0.9")],
+        "no newer",
+    ),
+    "backend left out": (lambda old, new: add_backend(old), "no result for the backend hpu"),
+    "backend without a baseline": (lambda old, new: add_backend(new), "hpu: the two runs have no results"),
+    "backend swapped": (lambda old, new: rename(new, "cuda-flash"), "no result for the backend cuda"),
+    "backend absent": (both(lambda run: add_backend(run, status="skipped")), "hpu: 28 cases skipped"),
+    "backend broken": (lambda old, new: new.stack.backends.update(npu=BackendInfo("broken")), "npu"),
+    "simulated candidate": (lambda old, new: change(new, DENSE, simulated=True), "candidate is simulated"),
+    "simulated baseline": (
+        lambda old, new: setattr(old.stack.backends["cuda"], "simulated", True),
+        "baseline is simulated",
+    ),
+    "empty baseline": (lambda old, new: old.cases.clear(), "no results to compare"),
+    "nothing comparable": (lambda old, new: [change(old, name, fingerprint="x") for name in IDS], "same inputs"),
+    "no attention in 16 bits": (both(lambda run: change(run, DENSE, status="unsupported")), "every 16-bit case"),
+}
+
+
+@pytest.mark.parametrize("name", SHORTCUTS)
+def test_no_way_of_running_less_is_approved(old, new, name):
+    shorten, words = SHORTCUTS[name]
+    shorten(old, new)
+    verdict = judge(old, new)
+    assert verdict.verdict == "incomplete"
+    assert words in "\n".join(verdict.gaps)
+
+
+def test_a_copy_of_the_baseline_under_another_id_is_the_same_run(old):
+    assert judge(old, structs.replace(old, id="copy")).verdict == "incomplete"
+
+
+def test_a_failure_wins_over_a_gap(old, new):
+    new.finished = None
+    assert judge(old, change(new, DENSE, **WRONG)).verdict == "rejected"
+
+
+def test_a_worsening_is_found_under_another_backend_name(old, new):
+    rename(change(new, DENSE, status="degraded"), "mine:Backend")
+    assert outcome(old, new) == ("rejected", "worse")
+
+
+def test_a_thin_baseline_cannot_hide_a_worsening(old, new):
+    keep(old, lambda case: case.id != DENSE)
+    assert outcome(old, new) == ("approved", "new")
+    assert outcome(old, change(new, DENSE, status="degraded")) == ("incomplete", "unjudged")
+
+
+def test_another_seed_cannot_hide_a_worsening(old, new):
+    new.settings.seed = 7
+    assert outcome(old, change(new, DENSE, fingerprint="other")) == ("approved", "changed")
+    assert outcome(old, change(new, DENSE, status="degraded")) == ("incomplete", "unjudged")
+
+
+@pytest.mark.parametrize("fingerprint", ["", "of the first input only"])
+def test_a_case_that_stops_early_is_not_taken_for_a_changed_one(old, new, fingerprint):
+    assert outcome(old, change(new, SWIGLU, status="unsupported", fingerprint=fingerprint)) == ("rejected", "worse")
+
+
+def test_selecting_fewer_cards_is_not_blamed_on_the_driver(old, new):
+    change(keep(new, lambda case: case.device == "0"), "collectives/basic", status="unsupported")
+    assert outcome(old, new) == ("incomplete", "unjudged")
+
+
+def test_a_baseline_outlives_a_suite_update(old):
+    new = make_run(2, ids=[name for name in IDS if name != SPEED] + ["rope/added"])
+    new.stack.revision = "def456"
+    change(change(new, "rope/added", status="degraded"), DENSE, fingerprint="tighter", status="degraded")
+    assert outcome(old, new) == ("approved", "changed", "dropped", "new")
+    assert all(name in sheet.as_markdown(judge(old, new)) for name in ("rope/added", DENSE, SPEED))
+    assert judge(old, change(new, "rope/added", status="failed")).verdict == "rejected"
+
+
+def test_fixes_and_growing_error_are_shown_and_do_not_block(old, new):
+    change(old, DENSE, **WRONG)
+    assert outcome(old, change(new, SWIGLU, ratio=0.59)) == ("approved", "fixed")
+    assert outcome(old, change(new, SWIGLU, ratio=0.6)) == ("approved", "fixed", "grew")
+
+
+def test_a_scope_narrows_what_is_required_and_is_printed(old, new):
+    add_backend(old)
+    keep(new, lambda case: case.area == "swiglu" and case.device == "0" and case.id != SPEED)
+    scope = Scope("we serve only this", ["cuda"], [0], ["swiglu"], exclude=["*/speed/*"])
+    verdict = judge(old, new, scope)
+    assert verdict.verdict == "approved"
+    for render in (sheet.as_text, sheet.as_markdown, sheet.as_html):
+        assert all(words in render(verdict) for words in ("we serve only this", "/speed/", "narrowed scope"))
+    for field in ("backends", "devices", "areas", "exclude"):
+        assert judge(old, new, structs.replace(scope, **{field: []})).verdict == "incomplete"
+
+
+@pytest.mark.parametrize(
+    "scope",
+    [
+        Scope(exclude=["*"]),
+        Scope(cases=["swiglu/*", "atention/*"]),
+        Scope(backends=["cuda", "hpu"]),
+        Scope(backends=["cdua"]),
+        Scope(devices=[0, 5]),
+        Scope(areas=["swiglu", "power"]),
+    ],
+)
+def test_a_scope_that_names_what_is_not_there_approves_nothing(old, new, scope):
+    assert judge(old, new, scope).verdict == "incomplete"
+
+
+def test_a_scope_excuses_no_failure(old, new):
+    assert judge(old, change(new, DENSE, **WRONG), Scope(areas=["swiglu"])).verdict == "rejected"
+
+
+def timings(seconds, jitter=0.01):
+    return [seconds * (1 + jitter * step) for step in range(7)]
+
+
+def test_a_slowdown_is_reported_and_blocks_on_request(old, new):
+    change(old, SPEED, timings=timings(1e-3))
+    change(new, SPEED, timings=timings(1.3e-3))
+    assert outcome(old, new) == ("approved", "slower")
+    assert "1 ms to 1.3 ms: 30% slower" in sheet.as_text(judge(old, new))
+    assert outcome(old, new, block_slowdowns=True) == ("rejected", "slower")
+    assert outcome(old, new, block_slowdowns=True, slowdown=40) == ("approved",)
+    assert outcome(old, change(new, SPEED, timings=timings(1.3e-3, jitter=0.2))) == ("approved",)
+
+
+def test_speed_is_not_compared_across_card_models(old):
+    change(old, SPEED, timings=timings(1e-3))
+    new = change(make_run(2, model="Card Y"), SPEED, timings=timings(5e-3))
+    assert outcome(old, new) == ("approved",)
+    assert outcome(old, new, block_slowdowns=True) == ("incomplete",)
+
+
+def test_noise_between_runs_does_not_trip_and_does_not_hide_a_real_slowdown():
+    rng = random.Random(0)
+
+    def pairs(factors, sigma):
+        return [(timings(rng.lognormvariate(0, sigma)), timings(rng.lognormvariate(0, sigma) * f)) for f in factors]
+
+    assert not any(any(speed.slowdowns(pairs([1] * 30, 0.15), 10)) for _ in range(20))
+    for slowed in (1, 15, 30):
+        found = speed.slowdowns(pairs([1.4] * slowed + [1] * (30 - slowed), 0.01), 10)
+        assert list(map(bool, found)) == [True] * slowed + [False] * (30 - slowed)
