@@ -19,12 +19,14 @@ BLOCK = 2**20
 #: Each block is searched with the end of the one before, which is longer than any clue.
 OVERLAP = 4096
 
+END_OF_LITERAL = re.compile(r"\\\w|.[?*{]|[(\[|+]|(?<!\\)\.")
 COLOUR = re.compile(rb"\x1b\[[0-9;?]*[A-Za-z]")
 # Every clue is ASCII. Dropping the rest disposes of stray bytes, and keeps evidence safe to print.
 STRAY = bytes(set(range(256)) - set(string.printable.encode()))
+NO_BREAK_SPACE = "\xa0".encode()
 SPACING = bytes.maketrans(b"\t\r\v\f", b" \n\n\n")
-# What is left of a line without its digits, hex ids and punctuation is mostly the same as in thousands of others.
-VARYING = bytes(set(range(256)) - set(b"\nghijklmnopqrstuvwxyz"))
+# Without digits, hex ids and punctuation, a megabyte of log has few distinct lines and fewer distinct words.
+VARYING = bytes(set(range(256)) - set(b" \nghijklmnopqrstuvwxyz"))
 
 
 def finding(id: str, evidence: str = "") -> Finding:
@@ -48,11 +50,13 @@ def scan(blocks: Iterable[bytes]) -> list[Finding]:
     for block in blocks:
         raw = tail + block
         tail = raw[-OVERLAP:]
-        text = COLOUR.sub(b"", raw).translate(SPACING, STRAY)
+        text = COLOUR.sub(b"", raw).replace(NO_BREAK_SPACE, b" ").translate(SPACING, STRAY)
         lower = text.lower()
-        digest = b"".join(dict.fromkeys(lower.translate(None, VARYING).split(b"\n")))
+        words = vocabulary(lower)
         for id, clue, opening in clues():
-            if id not in evidence and opening in digest and (match := compiled(clue).search(lower)):
+            if id in evidence or not all(word in words for word in opening):
+                continue
+            if match := compiled(clue).search(lower):
                 evidence[id] = excerpt(text, *match.span())
     rows = [row for row in TABLE.values() if row.id in evidence]
     if any(row.severity == "error" and not row.symptom for row in rows):
@@ -60,11 +64,17 @@ def scan(blocks: Iterable[bytes]) -> list[Finding]:
     return [row.finding(evidence[row.id]) for row in sorted(rows, key=lambda row: row.severity != "error")]
 
 
+def vocabulary(lower: bytes) -> bytes:
+    """A text's distinct words. Ruling clues out on these is many times quicker than searching the text for each."""
+    lines = set(lower.translate(None, VARYING).split(b"\n"))
+    return b" ".join(set(b" ".join(lines).split()))
+
+
 @cache
-def clues() -> list[tuple[str, str, bytes]]:
-    """Each clue, with its literal opening as that appears in a digest."""
+def clues() -> list[tuple[str, str, list[bytes]]]:
+    """Each clue, with the words of its literal opening."""
     return [
-        (row.id, clue, re.split(r"\\\w|.[?*{]|[(\[|+]|(?<!\\)\.", clue)[0].encode().translate(None, VARYING))
+        (row.id, clue, vocabulary(END_OF_LITERAL.split(clue)[0].encode()).split())
         for row in TABLE.values()
         for clue in row.clues
     ]
@@ -78,5 +88,7 @@ def compiled(clue: str) -> re.Pattern[bytes]:
 def excerpt(text: bytes, start: int, end: int) -> str:
     """A match with as much of its line as helps."""
     before = text[max(0, start - 100) : start].rpartition(b"\n")[2]
+    if len(before) == 100:
+        before = b"... " + before.partition(b" ")[2]
     after = text[end : end + 120].partition(b"\n")[0]
     return " ".join((before + text[start:end] + after).decode().split())

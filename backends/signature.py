@@ -8,7 +8,7 @@ from backends.spec import Finding
 
 @dataclass(frozen=True)
 class Signature:
-    """A diagnosis, and the texts that point to it. A row without clues is raised by a machine check alone.
+    """A diagnosis, and the texts that point to it.
 
     A clue is a lower-case regular expression that opens with literal words, by which a long log is searched. A space
     in it stands for any white space or none. Gaps are bounded, because a pasted log may be a single line.
@@ -17,7 +17,7 @@ class Signature:
     id: str
     cause: str
     next_step: str
-    clues: tuple[str, ...] = ()
+    clues: tuple[str, ...]
     severity: Literal["error", "warning"] = "error"
     #: It says that something failed but not why, so it is reported only where no other error is recognised.
     symptom: bool = False
@@ -39,8 +39,10 @@ SIGNATURES = (
             r"cannot execute getnewgenerator\(\)",
             r"generator without \w+ library",
             r"please register a generator to the privateuse1",
-            # torch uses these three for other calls too, so the call must be in sight.
+            # torch uses the next two wordings for other calls too, so the call must be in sight.
             r"torch\.generator\([\s\S]{0,400}?(device type not an accelerator|register privateuse1hooksinterface)",
+            r"device type not an accelerator[\s\S]{0,2000}?torch\.generator\(",
+            r"register privateuse1hooksinterface[\s\S]{0,2000}?torch\.generator\(",
             r"getnewgenerator.{0,80}?(not implemented|pure virtual)",
             r"pure virtual function.{0,80}?get_?new_?generator",
             r"you should register `privateuse1hooksinterface`.{0,160}?getnewgenerator",

@@ -194,7 +194,7 @@ def device_nodes(mounted: list[Path]) -> list[Finding]:
 def visibility(mounted: list[str]) -> list[Finding]:
     found = []
     for name in ("HABANA_VISIBLE_MODULES", "HLS_MODULE_ID"):
-        if (value := os.environ.get(name)) is None:
+        if (value := os.environ.get(name)) is None or (name, value) == ("HLS_MODULE_ID", ""):
             continue
         entries = [entry.strip() for entry in value.split(",")]
         evidence = f"{name}={value!r}; mounted modules: {', '.join(mounted) or 'unknown'}"

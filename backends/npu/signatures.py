@@ -166,8 +166,8 @@ SIGNATURES = (
         "supports the chip that `npu-smi info` shows.",
         (
             r"exception raised from operationsetup",
-            r"the current working operator name is",
             r"call aclnn\w+ failed",
+            r"the current working operator name is",
             code(161002, 561002),
         ),
         symptom=True,

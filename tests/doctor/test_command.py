@@ -1,0 +1,119 @@
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from backends import probe
+from conformance.cli import main
+from tests.standins.hpu.server import REPOSITORY, Server
+
+ERROR = "\x1b[31mRuntimeError: synStatus=26 [Generic failure] Device acquire failed.\x1b]0;title\x07\n"
+ADAPTER = """
+import os
+AT_IMPORT = os.environ.get("LAB_MODE")
+from backends import Finding
+from backends.cpu import CpuBackend
+
+class Lab(CpuBackend):
+    @classmethod
+    def environment(cls):
+        return {"LAB_MODE": "on"}
+
+    def preflight(self):
+        return [Finding("lab-fan", "A fan is slow.", "Clean it.", f"mode {AT_IMPORT}", "warning")]
+
+    def acquire(self, index):
+        raise AssertionError("doctor takes no card")
+"""
+
+
+def break_torch(box, source):
+    box.write("torch/__init__.py", source, box.site)
+
+
+def doctor(capsys, *arguments):
+    status = main(["doctor", "--json", *arguments])
+    return status, {finding["id"]: finding for finding in json.loads(capsys.readouterr().out)["findings"]}
+
+
+def test_a_log_is_explained_without_torch(box):
+    break_torch(box, "import os; os._exit(77)")
+    done = subprocess.run(
+        [sys.executable, "-m", "conformance", "doctor", "--log", "-"],
+        input=ERROR,
+        capture_output=True,
+        text=True,
+        env=os.environ | {"PYTHONPATH": f"{box.site}{os.pathsep}{REPOSITORY}"},
+    )
+    assert done.returncode == 1
+    assert done.stdout.startswith("error: hpu-acquire-failed\n  cause: ")
+    assert "\x1b" not in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("text", "status", "ids"), [(ERROR, 1, ["hpu-acquire-failed"]), ("Port 9: DOWN", 0, ["hpu-link-down"]), ("", 0, [])]
+)
+def test_only_an_error_gives_exit_status_1(box, capsys, text, status, ids):
+    got, findings = doctor(capsys, "--log", str(box.write("engine.log", text)))
+    assert (got, list(findings)) == (status, ids)
+    assert all(finding["cause"] and finding["next_step"] for finding in findings.values())
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["--log", "no-such.log"], "No such file"),
+        (["--log", "."], "Is a directory"),
+        (["--log", "engine.log.gz"], "is compressed"),
+        (["--backend", "gaudi"], "unknown backend 'gaudi'"),
+        (["--backend", "nowhere:Class"], "no module named 'nowhere'"),
+    ],
+)
+def test_wrong_usage_is_one_line(capsys, arguments, cause):
+    assert main(["doctor", *arguments]) == 2
+    (message,) = capsys.readouterr().err.splitlines()
+    assert cause in message
+
+
+def test_a_healthy_machine_without_cards(box, capsys):
+    assert doctor(capsys) == (0, {})
+
+
+def test_absent_hardware_is_said_and_is_incomplete_in_ci(box, capsys, monkeypatch):
+    status, findings = doctor(capsys, "--backend", "hpu-lazy")
+    assert (status, list(findings)) == (0, ["hardware-absent"])
+    monkeypatch.setenv("CI", "true")
+    assert doctor(capsys, "--backend", "npu")[0] == 3
+
+
+def test_the_machine_is_checked_although_torch_does_not_import(box, capsys):
+    Server().lay_out(box.root)
+    break_torch(box, "raise RuntimeError('Failed to load') from ImportError('libhccl.so: cannot open shared object')")
+    status, findings = doctor(capsys)
+    assert (status, list(findings)) == (1, ["hpu-no-plugin", "npu-toolkit-not-loaded", "torch-import-failed"])
+    assert findings["torch-import-failed"]["evidence"] == "ImportError: libhccl.so: cannot open shared object"
+
+
+@pytest.mark.parametrize(
+    ("source", "seconds", "evidence"),
+    [
+        ("import os; os.kill(os.getpid(), 9)", 60, "killed by signal 9"),
+        ("import os; os._exit(0)", 60, "exit status 0"),
+        ("import time; time.sleep(600)", 0.3, "no answer within 0.3 s"),
+    ],
+)
+def test_an_import_that_crashes_or_hangs(box, source, seconds, evidence):
+    break_torch(box, source)
+    (finding,) = probe.examine("cpu", seconds).findings
+    assert finding.id == "torch-import-failed"
+    assert finding.evidence.startswith(evidence)
+
+
+def test_an_out_of_tree_backend_is_asked_in_its_own_environment(box, capsys, monkeypatch):
+    box.write("lab.py", ADAPTER)
+    box.write("backends/__init__.py", "raise ImportError('a folder of the same name in the working directory')")
+    monkeypatch.chdir(box.root)
+    status, findings = doctor(capsys, "--backend", "lab:Lab")
+    assert (status, findings["lab-fan"]["evidence"]) == (0, "mode on")
