@@ -9,8 +9,9 @@ import torch
 from . import core, hpu
 from ._stand_in import generator, tensor
 from .distributed import hccl
+from .utils import internal
 
-__all__ = ["core", "hccl", "hpu", "tensor"]
+__all__ = ["core", "hccl", "hpu", "internal", "tensor"]
 
 os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
 ctypes.CDLL(str(Path(__file__).with_name("guard.so")))
