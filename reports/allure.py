@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 from reports import explain, store
+from reports.outcome import gaps
 from reports.record import Case, Run, Stack
 from reports.terminal import verdict
 from reports.text import line, plain
@@ -123,6 +124,9 @@ def complete(run: Run, directory: Path) -> None:
             _put(f"{directory}/{name}", msgspec.json.encode(fields))
     store.write(directory / "categories.json", msgspec.json.encode(categories()))
     store.write(directory / "environment.properties", _environment(run))
+    # Allure 3 shows these as global errors: without them a run that is incomplete as a whole reads as all green.
+    errors = [{"message": plain(f"Incomplete: {gap}"), "timestamp": start} for gap in gaps(run)]
+    store.write(directory / "run-globals.json", msgspec.json.encode({"errors": errors, "attachments": []}))
     executor = {"name": line(run.stack.host), "type": "conformance", "buildName": line(run.id)}
     store.write(directory / "executor.json", msgspec.json.encode(executor | {"buildOrder": start // 1000}))
 

@@ -4,6 +4,7 @@ A cell holds the latest result of each case on each card of each host, so a narr
 failure, nor can a healthy host hide a sick one. Runs are read newest first, one at a time, and only summaries are kept.
 """
 
+import gc
 from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Iterable
@@ -80,6 +81,10 @@ class Column(Struct):
     def stack(self) -> str:
         return ", ".join(f"{name} {version}" for name, version in self.versions.items())
 
+    @property
+    def absent(self) -> bool:
+        return all(cell.status == "skipped" for cell in self.cells if cell) and any(self.cells)
+
     def counts(self) -> Counter[Status]:
         return sum((Counter(cell.counts) for cell in self.cells if cell), Counter())
 
@@ -111,7 +116,12 @@ def merge(directories: Iterable[Path]) -> Matrix:
     heads = {(head.id, head.stack.host): (head, path) for path in directories for head in [store.head(path)]}
     ordered = sorted(heads.values(), key=lambda pair: (store.moment(pair[0].started), pair[0].id), reverse=True)
     stacks = {_stack_key(head.stack, backend) for head, _ in ordered for backend in head.stack.backends}
-    return build((store.load(path) for _, path in ordered), len(stacks))
+    # Millions of short-lived objects and no cycle among them: collecting would take a third of the time.
+    gc.disable()
+    try:
+        return build((store.load(path) for _, path in ordered), len(stacks))
+    finally:
+        gc.enable()
 
 
 def build(newest_first: Iterable[Run], columns: int = 1) -> Matrix:
@@ -170,7 +180,9 @@ class _Merger:
             nights[draft] += cases
             # A case that has left the suite can never be run again, so its last result must not stand for ever.
             retired = catalogue - draft.catalogue if draft.catalogue and catalogue is not draft.catalogue else ()
-            self.take(draft, (stack.host, device), [case for case in cases if case.id not in retired], index)
+            self.take(
+                draft, (stack.host, device), [c for c in cases if c.id not in retired] if retired else cases, index
+            )
         for draft, cases in nights.items():
             night = {
                 self.share(row): (explain.worst({case.status for case in group}), _largest(group))
@@ -252,7 +264,9 @@ class _Merger:
                     entry.case = structs.replace(entry.case, stderr=entry.case.stderr[-4000:], fingerprint="")
             draft.column.cells = [draft.cells.get(row) for row in rows]
             draft.column.covered = len(draft.catalogue & frozenset().union(*set(draft.seen.values())))
-        drafts = sorted(self.drafts.values(), key=lambda draft: (draft.column.simulated, draft.column.title))
+        drafts = sorted(
+            self.drafts.values(), key=lambda draft: (draft.column.absent, draft.column.simulated, draft.column.title)
+        )
         position = {draft.index: index for index, draft in enumerate(drafts)}
         histories = [
             [Night(run, position[column], [night.get(row) for row in rows]) for run, column, night in history]

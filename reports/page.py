@@ -34,4 +34,4 @@ def as_html(matrix: Matrix) -> str:
     # No `<` reaches the page, so no text can close the element that holds the data.
     data = msgspec.json.encode(matrix).decode().replace("<", "\\u003c")
     helpers = {"caveats": tables.caveats, "marks": tables.MARKS, "tally": explain.tally, "plural": plural}
-    return render("matrix.html", "matrix.js", matrix=matrix, data=data, **helpers)
+    return render("matrix.html", "matrix.js", matrix=matrix, data=data, order=explain.ORDER, **helpers)

@@ -25,12 +25,19 @@ class _Format(msgspec.Struct):
     format: int
 
 
-class Head(msgspec.Struct):
+class _Stored(Run, kw_only=True):
+    format: int  #: No default: a file must state it.
+
+
+class Head(_Format):
     """What identifies a run, read without building its cases."""
 
     id: str
     started: str
     stack: Stack
+
+
+R = TypeVar("R", _Stored, Head)
 
 
 def moment(text: str) -> datetime:
@@ -61,8 +68,7 @@ def holds_run(directory: Path) -> bool:
 
 def load(directory: Path) -> Run:
     """The run in a directory: its `results.json`, or else as much as its journal holds."""
-    run = _load(directory, Run)
-    assert isinstance(run, Run)
+    run = Run(**msgspec.structs.asdict(_load(directory, _Stored)))
     if len({(case.backend, case.device, case.id) for case in run.cases}) < len(run.cases):
         backend, device, name = Counter(map(journal.key, run.cases)).most_common(1)[0][0]
         raise UsageError(line(f"{directory} has more than one result for {name} on {backend}:{device}", 1000))
@@ -70,20 +76,22 @@ def load(directory: Path) -> Run:
 
 
 def head(directory: Path) -> Head:
-    found = _load(directory, Head)
-    return Head(found.id, found.started, found.stack)
+    return _load(directory, Head)
 
 
-def _load(directory: Path, kind: type[Run] | type[Head]) -> Run | Head:
+def _load(directory: Path, kind: type[R]) -> R:
     path = directory if directory.is_file() else directory / RESULTS
-    found: Run | Head
     if path.exists():
         data = read(path)
-        _check_format(decode(data, _Format, path).format, path)
-        found = decode(data, kind, path)
+        try:
+            found = decode(data, kind, path)
+        except UsageError:  # A newer format need not have this shape, and is the better explanation.
+            _check_format(decode(data, _Format, path).format, path)
+            raise
     else:
         path = directory / journal.JOURNAL
-        found = _replay(path)
+        found = msgspec.convert(_replay(path), kind, from_attributes=True)
+    _check_format(found.format, path)
     try:
         moment(found.started)
     except (msgspec.ValidationError, OverflowError) as error:
@@ -102,7 +110,6 @@ def _replay(path: Path) -> Run:
         raise UsageError(f"{path} is damaged or was not written by this suite: {line(str(error))}") from error
     if run is None:
         raise UsageError(f"{path} is truncated: the run ended before it had listed its cases")
-    _check_format(run.format, path)
     return run
 
 

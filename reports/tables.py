@@ -18,7 +18,7 @@ CAUSES_PER_COLUMN = 20
 def caveats(column: Column) -> list[str]:
     """What a reader must know before relying on a column."""
     found = ["Simulated: no evidence about hardware."] if column.simulated else []
-    if set(column.counts()) == {"skipped"}:
+    if column.absent:
         found.append("Hardware absent: nothing certified.")
     elif column.covered < column.required:
         found.append(f"Partial: {column.covered:,} of {column.required:,} default cases.")

@@ -9,7 +9,7 @@ const [LOW, HIGH] = [matrix.edges[0], matrix.edges.at(-1)];
 
 function fill(node, attributes, children) {
   for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
-  node.append(...children.flat(2).filter((child) => child || child === 0));
+  node.append(...children.flat(2).filter(Boolean).map((child) => (typeof child === "string" ? plain(child) : child)));
   return node;
 }
 const html = (tag, attributes, ...children) => fill(document.createElement(tag), attributes, children);
@@ -43,7 +43,12 @@ function nights(row, column, most) {
 
 function overview(rows, columns) {
   const x = (ratio) => 240 + 680 * along(ratio);
-  const measured = (row) => columns.slice(0, PLOTTED).filter((c) => matrix.columns[c].cells[row]?.ratio != null);
+  const has = (row, index) => matrix.columns[index].cells[row]?.ratio != null;
+  const plotted = columns.filter((index) => rows.some((row) => has(row, index))).slice(0, PLOTTED);
+  const measured = (row) => plotted.filter((index) => has(row, index));
+  const number = (index) => plotted.length > 1 && plotted.indexOf(index) + 1;
+  const name = (index) => `${cardName(matrix.columns[index])}, ${stackName(matrix.columns[index])}`;
+  $("key").replaceChildren(...plotted.map((index) => html("li", {}, html("b", {}, number(index)), " ", name(index))));
   const drawn = rows.filter((row) => measured(row).length);
   const height = 28 + 19 * drawn.length;
   $("margins").hidden = !drawn.length;
@@ -54,10 +59,10 @@ function overview(rows, columns) {
         svg("line", { x1: x(LOW), x2: x(HIGH), y1: y, y2: y }),
         svg("text", { x: 222, y: y + 4, "text-anchor": "end" }, rowName(matrix.rows[row])),
         ...measured(row).map((index) => {
-          const column = matrix.columns[index];
-          const { ratio, status } = column.cells[row];
-          const title = `${cardName(column)}, ${stackName(column)}: ${times(ratio)}`;
-          return svg("a", { href: `#cell-${row}-${index}` }, mark(x(ratio), y, status, title));
+          const { ratio, status } = matrix.columns[index].cells[row];
+          return svg("a", { href: `#cell-${row}-${index}` },
+            mark(x(ratio), y, status, `${name(index)}: ${times(ratio)}`),
+            svg("text", { x: x(ratio) + 5, y: y + 8, class: "number" }, number(index)));
         }),
       ];
     })));
@@ -119,10 +124,10 @@ function entry({ case: result, run, count, cards }, place) {
     ["signal", result.signal], ["stderr", result.stderr, "log"], ["repeat", result.repeat, "command"],
   ];
   const node = html("details", {},
-    html("summary", {}, badge(result.status), " ", html("code", {}, plain(result.id)),
+    html("summary", {}, badge(result.status), " ", html("code", {}, result.id),
       result.ratio != null && html("small", {}, `error / bound ${times(result.ratio)}`)),
     html("dl", {}, facts.filter(([, value]) => value).map(([label, value, kind]) => [
-      html("dt", {}, plain(label)), html("dd", {}, kind ? html("pre", { class: kind }, plain(value)) : plain(value)),
+      html("dt", {}, label), html("dd", {}, kind ? html("pre", { class: kind }, value) : value),
     ])));
   node.open = place === 0 && result.status !== "passed";
   return node;
@@ -141,7 +146,7 @@ function showDetail() {
   $("detail").replaceChildren(html("div", {},
     html("button", { class: "close" }, "Close"),
     html("h2", { id: "detail-title" }, rowName(matrix.rows[row])),
-    html("p", { class: "lede" }, plain(`${cardName(column)} · ${stackName(column)} · ${cell.date}`)),
+    html("p", { class: "lede" }, `${cardName(column)} · ${stackName(column)} · ${cell.date}`),
     html("p", {}, Object.entries(cell.counts).map(([status, count]) => [badge(status), ` ${count}\u2003`])),
     cell.ratio != null && [html("h3", {}, `Error over bound: at most ${times(cell.ratio)}`), histogram(cell)],
     shown.length > 1 && [html("h3", {}, "History", changes && " (a dashed line is a change of stack)"), timeline(row, shown)],
@@ -195,7 +200,7 @@ const choices = {
   status: ["failed", "degraded", "unsupported", "not-run", "skipped", "passed"],
 };
 for (const [name, values] of Object.entries(choices)) {
-  $("filters").elements[name].append(...[...new Set(values)].filter(Boolean).map((value) => new Option(value, value)));
+  $("filters").elements[name].append(...[...new Set(values)].filter(Boolean).map((value) => new Option(plain(value), value)));
 }
 if (matrix.columns.length > CROWD) $("filters").elements.stacks.value = "current";
 $("filters").hidden = false;
