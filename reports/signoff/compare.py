@@ -18,8 +18,6 @@ REJECTING: frozenset[Kind] = frozenset({"failure", "intermittent", "worse", "sib
 
 #: Higher is better. Any failure is 0, and a status that says nothing of the device has no grade.
 GRADES: dict[Status, int] = {"passed": 3, "degraded": 2, "unsupported": 1, **dict.fromkeys(FAILURES, 0)}
-#: A case that stops early has not seen all its inputs, so only these have a whole fingerprint.
-MEASURED = ("passed", "degraded")
 
 
 class Change(Struct, omit_defaults=True):
@@ -32,6 +30,10 @@ class Change(Struct, omit_defaults=True):
     detail: str = ""
     repeat: str = ""
     waiver: int | None = None  #: The number of the entry that excuses it.
+
+    @property
+    def lower(self) -> bool:
+        return self.before is not None and self.after is not None and GRADES[self.after] < GRADES[self.before]
 
 
 class Comparison:
@@ -72,7 +74,7 @@ class Comparison:
             kind = "intermittent"
         elif case.status in FAILURES:
             kind = "failure"
-        elif doubt := self.doubt(old, case, altered):
+        elif doubt := self.doubt(old, case):
             kind, detail = ("sibling", detail) if better else ("unjudged", f"{doubt}: {detail}")
         elif old and not altered and grade < GRADES[old.status]:
             kind = "worse"
@@ -89,19 +91,13 @@ class Comparison:
         before = old.status if old else None
         return Change(kind, case.id, case.backend, case.device, before, case.status, detail, case.repeat)
 
-    def doubt(self, old: Case | None, case: Case, altered: bool) -> str:
+    def doubt(self, old: Case | None, case: Case) -> str:
         """Why the way the runs were made leaves it open whether the case got worse. A suite update is no reason."""
         if old is None:
             skipped = case.status != "passed" and (case.id in self.known or not self.known)
             return "the baseline did not run it" if skipped and case.backend in self.pairs else ""
-        if GRADES[case.status] >= GRADES[old.status]:
-            return ""
-        if case.status == "unsupported" and case.backend in self.short:
-            return "the candidate used fewer cards"
-        before, after = self.baseline.settings, self.candidate.settings
-        if altered and (before.seed, before.depth) != (after.seed, after.depth):
-            return f"the baseline had other inputs (--seed {before.seed} --depth {before.depth})"
-        return ""
+        declined = case.status == "unsupported" and GRADES[case.status] < GRADES[old.status]
+        return "the candidate used fewer cards" if declined and case.backend in self.short else ""
 
     def slower(self) -> Iterator[Change]:
         for pairs in self.timed.values():
@@ -122,8 +118,9 @@ class Comparison:
 
 
 def _altered(old: Case, new: Case) -> bool:
-    whole = old.status in MEASURED and new.status in MEASURED and bool(old.fingerprint and new.fingerprint)
-    return whole and old.fingerprint != new.fingerprint
+    if new.status == "unsupported" != old.status:  # Cards decline shapes and dtypes, and those are in the id.
+        return False
+    return bool(old.fingerprint and new.fingerprint) and old.fingerprint != new.fingerprint
 
 
 def _index(run: Run) -> dict[tuple[str, str], list[tuple[Case, str]]]:

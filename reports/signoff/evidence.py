@@ -58,6 +58,8 @@ def gaps(baseline: Run, candidate: Run, scope: Scope) -> list[str]:
 def _of_the_pair(baseline: Run, candidate: Run) -> Iterator[str]:
     if baseline.id == candidate.id or structs.replace(baseline, id=candidate.id) == candidate:
         yield "the baseline and the candidate are the same run"
+    if candidate.settings.seed != baseline.settings.seed:
+        yield f"the runs had different inputs: run the candidate with --seed {baseline.settings.seed}"
     if candidate.settings.depth == "smoke":
         yield "the candidate ran at smoke depth; approval needs standard or full"
 

@@ -111,7 +111,7 @@ def _grouped(changes: Iterable[Change], key: Callable[[Change], object]) -> list
 
 
 def _status(change: Change) -> str:
-    return f"{change.before or 'no result'} → {change.after or 'no result'}"
+    return f"{change.before or 'no result'} -> {change.after or 'no result'}"
 
 
 def _cards(group: list[Change]) -> str:
@@ -129,7 +129,7 @@ def _by_cause(title: str, changes: list[Change]) -> Section:
 
 
 def _by_case(title: str, changes: list[Change]) -> Section:
-    groups = sorted(_grouped(changes, lambda change: change.id), key=lambda group: group[0].after == "passed")
+    groups = sorted(_grouped(changes, lambda change: change.id), key=lambda g: (not g[0].lower, g[0].after == "passed"))
     rows = [[group[0].id, _cards(group), _status(group[0]), group[0].detail] for group in groups]
     return Section(f"{title} ({len(rows):,})", ["Case", "Cards", "Status", "Detail"], rows, MOST)
 
@@ -139,7 +139,7 @@ def as_text(verdict: Verdict) -> str:
     for section in sections(verdict):
         rows = [[line(cell, 2000) for cell in row] for row in section.rows[: section.most]]
         if section.title == "Stack changes":
-            body = explain.aligned({key: f"{old or '-'} → {new or '-'}" for key, old, new in rows})
+            body = explain.aligned({key: f"{old or '-'} -> {new or '-'}" for key, old, new in rows})
         elif section.title == "Scope":
             body = explain.aligned({row[0]: row[1] for row in rows})
         else:

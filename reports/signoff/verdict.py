@@ -58,9 +58,10 @@ def decide(baseline: Run, candidate: Run, waivers: list[Waiver], scope: Scope | 
     gaps = evidence.gaps(baseline, candidate, scope or Scope())
     if unjudged := sum(change.kind == "unjudged" and change.waiver is None for change in changes):
         gaps.append(f"{plural(unjudged, 'result')} may have got worse, and these two runs cannot tell")
+    lower = [change for change in changes if change.kind == "changed" and change.lower]
     for backend in sorted(filter((scope or Scope()).has_backend, comparison.pairs)):
-        if not comparison.compared[backend]:
-            gaps.append(f"{backend}: the runs have no case with the same inputs")
+        if not comparison.compared[backend] and any(change.backend == backend for change in lower):
+            gaps.append(f"{backend}: some statuses are lower, and the runs have no case with the same inputs")
         if options.block_slowdowns and all(name != backend for name, _ in comparison.timed):
             gaps.append(f"{backend}: slowdowns are to block, but the runs have no timings on the same card model")
     rejected = any(rejects(change, options) for change in changes)
@@ -70,6 +71,8 @@ def decide(baseline: Run, candidate: Run, waivers: list[Waiver], scope: Scope | 
         notes.append("the candidate is older than the baseline: check that the two are not swapped")
     if before.stack == after.stack and any(change.kind == "fixed" for change in changes):
         notes.append("cases improved although the recorded stack is the same: the fault may come back")
+    if lower:
+        notes.append(f"lower status with other inputs or another bound: {plural(len(lower), 'result')}, listed below")
     if baseline.finished is None:
         notes.append("the baseline was cut short")
     return Verdict(

@@ -39,7 +39,7 @@ def keep(run, wanted):
 
 def test_a_clean_upgrade_is_approved_with_its_stack_change_shown(old, new):
     assert outcome(old, new) == ("approved",)
-    assert "550.54.15 → 560.28.03" in sheet.as_text(judge(old, new))
+    assert "550.54.15 -> 560.28.03" in sheet.as_text(judge(old, new))
 
 
 @pytest.mark.parametrize("after", STATUSES)
@@ -120,7 +120,7 @@ SHORTCUTS = {
         "baseline is simulated",
     ),
     "empty baseline": (lambda old, new: old.cases.clear(), "no results to compare"),
-    "nothing comparable": (lambda old, new: [change(old, name, fingerprint="x") for name in IDS], "same inputs"),
+    "another seed": (lambda old, new: setattr(new.settings, "seed", 7), "--seed 0"),
     "no attention in 16 bits": (both(lambda run: change(run, DENSE, status="unsupported")), "every 16-bit case"),
 }
 
@@ -154,14 +154,15 @@ def test_a_thin_baseline_cannot_hide_a_worsening(old, new):
     assert outcome(old, change(new, DENSE, status="degraded")) == ("incomplete", "unjudged")
 
 
-def test_another_seed_cannot_hide_a_worsening(old, new):
-    new.settings.seed = 7
-    assert outcome(old, change(new, DENSE, fingerprint="other")) == ("approved", "changed")
-    assert outcome(old, change(new, DENSE, status="degraded")) == ("incomplete", "unjudged")
+def test_a_baseline_with_no_case_in_common_cannot_hide_a_worsening(old, new):
+    for name in IDS:
+        change(old, name, fingerprint="other")
+    assert outcome(old, new) == ("approved", "changed")
+    assert outcome(old, change(new, DENSE, status="degraded")) == ("incomplete", "changed")
 
 
-@pytest.mark.parametrize("fingerprint", ["", "of the first input only"])
-def test_a_case_that_stops_early_is_not_taken_for_a_changed_one(old, new, fingerprint):
+@pytest.mark.parametrize("fingerprint", ["", "other"])
+def test_becoming_unsupported_is_worse_whatever_the_fingerprint(old, new, fingerprint):
     assert outcome(old, change(new, SWIGLU, status="unsupported", fingerprint=fingerprint)) == ("rejected", "worse")
 
 
