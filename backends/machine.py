@@ -16,6 +16,8 @@ from backends.spec import Finding
 STAND_IN = "CONFORMANCE_STAND_IN"
 TOOL_SECONDS = 15
 MIB = 2**20
+#: The `conformance` command, or one of its device processes. Arguments are separated by NUL.
+SUITE_COMMAND = re.compile(r"(^|[/\0])conformance\0(run|doctor|selftest|repro)\b|from conformance\.harness\.")
 DOCKER_SHARED_MEMORY = 64 * MIB
 
 
@@ -146,9 +148,7 @@ def is_suite(pid: int) -> bool:
     if pid == os.getpid():
         return True
     while pid > 1:
-        if any(
-            re.fullmatch(r"(.*/)?conformance(\.[\w.]+|/)?", word) for word in read(f"/proc/{pid}/cmdline").split("\0")
-        ):
+        if SUITE_COMMAND.search(read(f"/proc/{pid}/cmdline")):
             return True
         parent = re.search(r"^PPid:\s*(\d+)", read(f"/proc/{pid}/status"), re.MULTILINE)
         pid = int(parent[1]) if parent else 0
