@@ -26,6 +26,7 @@ class CpuBackend(Backend):
     forkable = True
     collective_library = "gloo"
     acquire_seconds = 30.0
+    release_seconds = 0.0
 
     @classmethod
     def traces(cls) -> list[str]:

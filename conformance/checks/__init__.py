@@ -1,0 +1,1 @@
+"""The named assertions that the suites share."""

@@ -1,0 +1,28 @@
+"""Judge a cache write, which is a copy and so has no bound."""
+
+import torch
+
+from conformance.checks.kernel import forgiving
+from conformance.harness.device import Device
+from conformance.inputs.draw import bits
+from conformance.programs import kernels
+
+
+def judge_write(
+    device: Device, args: kernels.Arguments, rule: str = "cache.write", layouts: dict[str, str] | None = None
+) -> None:
+    with forgiving(rule):
+        written, changed = device.run(kernels.write_cache, args, layouts or {})
+    slots, order = args["slots"].long().sort()
+    slots, order = slots[slots >= 0], order[slots >= 0]
+    for name, found in zip("kv", written, strict=True):
+        if not torch.equal(found.slots, slots):
+            asked, got = set(slots.tolist()), set(found.slots.tolist())
+            missed, stray = sorted(asked - got), sorted(got - asked)
+            message = f"{name}_cache: {len(missed)} slots were not written {missed[:5]}, and {len(stray)} others were {stray[:5]}"
+            device.check(rule, False, message)
+            continue
+        wrong = slots[(bits(found.content) != bits(args[name][order])).flatten(1).any(1)].tolist()
+        device.check(rule, not wrong, f"{name}_cache: {len(wrong)} slots hold other bits than their token {wrong[:5]}")
+        device.check("effects.memory", found.guard_intact, f"the call wrote outside the view that is {name}_cache")
+    device.check("effects.memory", not changed, f"the call changed {', '.join(changed)} or memory by it")

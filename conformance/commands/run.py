@@ -1,0 +1,65 @@
+"""`conformance run`: pytest on the suites, sealed off from the configuration of the directory it is called in."""
+
+import argparse
+import os
+import sys
+from collections.abc import Generator
+from pathlib import Path
+
+from conformance.harness.nursery import Nursery
+from conformance.harness.options import Options, declare
+from reports.outcome import Exit, UsageError
+
+PACKAGE = Path(__file__).resolve().parents[1]
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    declare(parser.add_argument)
+    parser.add_argument("pytest_args", nargs=argparse.REMAINDER, metavar="-- PYTEST_ARGS", help="such as -- -k paged")
+
+
+def main(args: argparse.Namespace) -> Exit:
+    if args.pytest_args[:1] not in ([], ["--"]):
+        raise UsageError(f"unrecognized argument {args.pytest_args[0]!r}: arguments for pytest go after --")
+    options = Options.parse(args)
+    # First, so that it imports torch while this process imports pytest.
+    nursery = Nursery()
+    try:
+        return run_pytest(options, nursery, args.pytest_args[1:])
+    finally:
+        nursery.close()
+
+
+def run_pytest(options: Options, nursery: Nursery, extra: list[str]) -> Exit:
+    import pytest
+
+    from conformance.harness.plugin import PRESET, settle
+    from conformance.harness.verdict import HostFault
+
+    class Preset:
+        @pytest.hookimpl(wrapper=True)
+        def pytest_cmdline_parse(self) -> Generator[None, pytest.Config, pytest.Config]:
+            try:
+                config = yield
+            except pytest.UsageError as error:
+                lines = str(error).splitlines()
+                raise UsageError(
+                    "pytest: " + next((s for s in lines if "error: " in s), lines[0]).split("error: ")[-1]
+                ) from None
+            config.stash[PRESET] = options, nursery
+            if not config.option.help:
+                settle(config)
+            return config
+
+    os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
+    os.environ.pop("PYTEST_ADDOPTS", None)
+    words = [
+        *(str(PACKAGE / "suites"), "-c", str(PACKAGE / "pytest.ini"), f"--confcutdir={PACKAGE}"),
+        *("-p", "xdist.plugin", "-p", "allure_pytest.plugin", "-p", "no:cacheprovider", "-n", "auto", "--tb=no"),
+    ]
+    try:
+        status = pytest.main([*words, *extra], [Preset()])
+    except HostFault as fault:
+        print(f"conformance: {fault}", file=sys.stderr)
+        return Exit.INCOMPLETE
+    return Exit(status) if status <= Exit.INCOMPLETE else Exit.USAGE

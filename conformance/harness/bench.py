@@ -1,0 +1,86 @@
+"""A worker's place at the hardware: its leases, and the device process that lives across its cases."""
+
+import time
+from pathlib import Path
+
+from backends.spec import Card, Traits, Unsupported
+from conformance.harness import server
+from conformance.harness.device import Device
+from conformance.harness.lease import Leases, lease_names
+from conformance.harness.process import Process
+from conformance.harness.survey import Site
+from conformance.harness.verdict import DeviceFault, Verdict
+
+
+def acquire(backend: server.Watched, index: int) -> Traits:
+    backend.acquire(index)
+    traits: Traits = backend.traits()
+    return traits
+
+
+class Bench:
+    def __init__(self, scratch: Path, threads: int) -> None:
+        self.scratch, self.threads = scratch, threads
+        self.leases = Leases()
+        self._process: Process | None = None
+        self._holding: tuple[str, int] | None = None
+        self._traits: dict[tuple[str, int], Traits] = {}
+        self._lost: dict[tuple[str, int], DeviceFault] = {}
+
+    def open(self, site: Site, card: Card, cold: bool = False, pinned: bool = True) -> Process:
+        """A new process that holds the card, allowing for the time that a card takes to come back from the last."""
+        deadline = time.monotonic() + site.release_seconds
+        pin = site.pins[card.index] if pinned else {}
+        while True:
+            process = site.start(self.scratch, pin, cold)
+            try:
+                device = Device(process, Verdict(), site.acquire_seconds)
+                device.run(server.build, site.name, self.threads)
+                self._traits[site.name, card.index] = device.run(acquire, 0 if pin else card.index)
+            except (DeviceFault, Unsupported) as fault:
+                process.close()
+                if time.monotonic() >= deadline:
+                    raise fault if isinstance(fault, DeviceFault) else DeviceFault("error", str(fault)) from None
+                time.sleep(min(1.0, site.release_seconds / 10))
+            else:
+                return process
+
+    def resident(self, site: Site, card: Card) -> Process:
+        """The long-lived process on this card."""
+        key = site.name, card.index
+        self._raise_if_lost(key)
+        if self._process is None or self._holding != key or self._process.wait(0):
+            self.take(site, [card])
+            try:
+                self._process, self._holding = self.open(site, card), key
+            except DeviceFault as fault:
+                self._lost[key] = fault
+                self._raise_if_lost(key)
+        assert self._process
+        self._process.forget_output()
+        return self._process
+
+    def traits(self, site: Site, card: Card) -> Traits:
+        self._raise_if_lost((site.name, card.index))
+        if (site.name, card.index) not in self._traits:
+            self.resident(site, card)
+        return self._traits[site.name, card.index]
+
+    def take(self, site: Site, cards: list[Card]) -> None:
+        """Lease these cards, with no process of this worker on any."""
+        self.retire()
+        self.leases.take(lease_names(site, cards))
+
+    def retire(self) -> None:
+        if self._process:
+            self._process.close()
+        self._process = None
+
+    def close(self) -> None:
+        self.retire()
+        self.leases.release()
+
+    def _raise_if_lost(self, key: tuple[str, int]) -> None:
+        if fault := self._lost.get(key):
+            message = f"the card could not be acquired: {fault}"
+            raise DeviceFault("error", message, op="acquire", signal=fault.signal, stderr=fault.stderr)

@@ -1,0 +1,86 @@
+"""The `device` that a test talks to: a device process, for the length of one case."""
+
+import itertools
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+from backends.registry import UnknownBackend
+from backends.spec import Unsupported
+from conformance.harness import server
+from conformance.harness.process import Process
+from conformance.harness.server import Handle
+from conformance.harness.verdict import DeviceFault, Verdict, Violation
+
+Program = Callable[..., Any]
+
+
+class Device:
+    """Runs programs, `program(backend, *args)`, within the case's time limit."""
+
+    def __init__(self, process: Process, verdict: Verdict, seconds: float, holds_card: bool = True) -> None:
+        self.process, self.verdict, self.holds_card = process, verdict, holds_card
+        self.check = verdict.check
+        self.limit = self.seconds_left = seconds
+        #: The device has raised, so only a new process is trustworthy.
+        self.tainted = False
+        #: The kernel calls that were judged here, each with its rule, for `conformance repro` to shrink.
+        self.calls: list[tuple[Any, str]] = []
+        self._numbers = itertools.count()
+        self._allowances: deque[float | None] = deque()
+
+    def submit(self, program: Program, *args: Any, allowance: float | None = None, **kwargs: Any) -> None:
+        """Start a program; `result` gives the answers in order. With an `allowance`, it is off the case's clock."""
+        self._send(program, args, kwargs, None, allowance)
+
+    def run(self, program: Program, *args: Any, **kwargs: Any) -> Any:
+        self.submit(program, *args, **kwargs)
+        return self.result()
+
+    def keep(self, program: Program, *args: Any, **kwargs: Any) -> Handle:
+        """Run a program and leave its result in the process. Passed to a later program, the handle becomes it."""
+        handle = Handle(next(self._numbers))
+        self._send(program, args, kwargs, handle.number, None)
+        self.result()
+        return handle
+
+    def result(self) -> Any:
+        reply = self._timed(self._allowances.popleft(), self.process.receive)
+        self.verdict.methods |= reply.methods
+        self.verdict.kernels |= reply.kernels
+        if reply.kind == "unsupported":
+            raise Unsupported(reply.value)
+        if reply.kind == "violation":
+            raise Violation(*reply.value)
+        if reply.kind == "unknown":
+            raise UnknownBackend(reply.value)
+        if reply.kind == "error":
+            self.tainted = True
+            raise DeviceFault("error", reply.value, op=reply.op, stderr=self.process.output() + reply.trace)
+        return reply.value
+
+    def finish(self) -> None:
+        """End the case in the process, which may still raise what was queued."""
+        while self._allowances:
+            self.result()
+        if fallbacks := self.run(server.finish, self.process.output()):
+            # Some runtimes warn once per op and process, so a second case would hear nothing.
+            self.tainted = True
+            raise Violation("device.no-fallback", f"ran on the host instead: {', '.join(fallbacks)}")
+
+    def _send(self, program: Program, args: Any, kwargs: Any, keep: int | None, allowance: float | None) -> None:
+        self._timed(allowance, lambda seconds: self.process.send(seconds, program, args, kwargs, keep))
+        self._allowances.append(allowance)
+
+    def _timed(self, allowance: float | None, action: Callable[[float], Any]) -> Any:
+        start = time.monotonic()
+        try:
+            return action(self.seconds_left if allowance is None else allowance)
+        except DeviceFault as fault:
+            if fault.status == "timeout":
+                fault.args = (f"the device did not answer within {self.limit if allowance is None else allowance:g} s",)
+            raise
+        finally:
+            if allowance is None:
+                self.seconds_left -= time.monotonic() - start

@@ -1,0 +1,92 @@
+"""What a user can ask of a run, for `conformance run` and for plain pytest alike."""
+
+import argparse
+import math
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from reports.record import AREAS, DEPTHS, Depth
+
+PREFIX = "conformance_"
+
+
+@dataclass(frozen=True)
+class Options:
+    backend: list[str] = field(default_factory=list)
+    area: list[str] = field(default_factory=list)
+    case: list[str] = field(default_factory=list)
+    depth: Depth = "standard"
+    seed: int = 0
+    devices: list[int] | None = None
+    timeout: float = 120.0
+    require: bool = False
+    all_modes: bool = False
+    out: Path | None = None
+    model: str | None = None
+    tp: int = 1
+    power_budget: float | None = None
+
+    @classmethod
+    def parse(cls, args: argparse.Namespace) -> "Options":
+        given = {f.name: value for f in fields(cls) if (value := getattr(args, PREFIX + f.name, None)) is not None}
+        given["require"] = bool(given.get("require") or os.environ.get("CI"))
+        return cls(**given)
+
+    def selects(self, case_id: str, depth: Depth) -> bool:
+        return (
+            DEPTHS.index(depth) <= DEPTHS.index(self.depth)
+            and (not self.area or case_id.partition("/")[0] in self.area)
+            and (not self.case or any(fnmatchcase(case_id, pattern) for pattern in self.case))
+        )
+
+
+def whole_number(least: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not text.strip().isdecimal() or not least <= int(text) < 2**63:
+            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from {least} up")
+        return int(text)
+
+    return parse
+
+
+def positive(text: str) -> float:
+    try:
+        value = float(text)
+    except ValueError:
+        value = math.nan
+    if not 0 < value <= 1e6:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0 and up to 1,000,000")
+    return value
+
+
+def indices(text: str) -> list[int]:
+    return sorted({whole_number(0)(part) for part in text.split(",")})
+
+
+def declare(add: Callable[..., object], timeout_flag: str = "--timeout") -> None:
+    """Declare the options through argparse's `add_argument` or pytest's `addoption`."""
+
+    def option(name: str, text: str, flag: str | None = None, **settings: object) -> None:
+        add(flag or "--" + name.replace("_", "-"), dest=PREFIX + name, default=None, help=text, **settings)
+
+    option("backend", "a name or module:Class; repeatable (default: all present)", action="append", metavar="B")
+    option("area", "only this area; repeatable", action="append", type=str.lower, choices=AREAS)
+    option("case", "only the cases whose id matches this pattern; repeatable", action="append", metavar="ID")
+    option("depth", "how many cases (default: standard)", type=str.lower, choices=DEPTHS)
+    option("seed", "seed of all inputs (default: 0)", type=whole_number(0), metavar="N")
+    option("devices", "card indices, such as 0,2 (default: all)", type=indices, metavar="LIST")
+    option("timeout", "limit on one case's device work (default: 120)", timeout_flag, type=positive, metavar="SECONDS")
+    option("require", "absent hardware gives exit status 3, as it does where CI is set", action="store_true")
+    option("all_modes", "test each mode that the installed stack supports", action="store_true")
+    option("out", "the run directory, new or empty (default: under results/)", type=Path, metavar="DIR")
+    option("model", "add the cases of a model: a preset, folder, config.json or Hugging Face id", metavar="M")
+    option("tp", "tensor-parallel size for --model (default: 1)", type=whole_number(1), metavar="N")
+    option(
+        "power_budget",
+        "with --area power: allow its bursts, which can switch the host off, up to this draw over all cards",
+        type=positive,
+        metavar="WATTS",
+    )

@@ -1,0 +1,124 @@
+"""One supervised device process, seen from the test's side."""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from conformance.harness.nursery import NO_PLUGINS, SOCKET
+from conformance.harness.server import Reply
+from conformance.harness.verdict import DeviceFault, HostFault
+from conformance.harness.wire import Wire
+
+STDERR_KEPT = 16_000
+#: A process in uninterruptible driver sleep outlives SIGKILL; the run goes on without it.
+REAP_SECONDS = 30.0
+
+
+class Process:
+    def __init__(self, scratch: Path, variables: dict[str, str], *, plugins: bool, cold: bool = False) -> None:
+        """`plugins` keeps the user's plugin autoload; without it, and unless `cold`, the start is a quick fork."""
+        warm = not plugins and not cold and sys.platform == "linux"
+        request = json.dumps([variables if plugins else NO_PLUGINS | variables, warm]).encode()
+        self.line = socket.socket(socket.AF_UNIX)
+        ours, theirs = socket.socketpair()
+        ours.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 22)
+        theirs.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 22)
+        self.wire = Wire(ours)
+        self.read_up_to = 0
+        try:
+            with theirs:
+                self.log = tempfile.TemporaryFile("ab+", dir=scratch)  # noqa: SIM115 - open until `close`
+                self.line.connect(str(scratch / SOCKET))
+                socket.send_fds(self.line, [request], [theirs.fileno(), self.log.fileno()])
+            self.news = self.line.makefile("rb", buffering=0)
+            self.pid = int(self.news.readline())
+        except (OSError, ValueError) as error:
+            raise HostFault(f"could not start a device process: {error}") from error
+        self.ended = False
+        self.exit_code: int | None = None
+
+    def output(self) -> str:
+        """What the process wrote, natively too, since `forget_output`: both ends of it, if it is long."""
+        start, size = self.read_up_to, os.fstat(self.log.fileno()).st_size
+        parts = [(size - start, start)]
+        if size - start > STDERR_KEPT:
+            parts = [(STDERR_KEPT // 2, start), (STDERR_KEPT // 2, size - STDERR_KEPT // 2)]
+        return b"\n[...]\n".join(os.pread(self.log.fileno(), *part) for part in parts).decode(errors="replace")
+
+    def forget_output(self) -> None:
+        self.read_up_to = os.fstat(self.log.fileno()).st_size
+
+    def wait(self, seconds: float) -> bool:
+        """Whether the process has ended within that time."""
+        if not self.ended:
+            self.line.settimeout(seconds)
+            try:
+                news = self.line.recv(64)
+            except (TimeoutError, BlockingIOError):
+                return False
+            except ConnectionError:
+                news = b""
+            self.ended, self.exit_code = True, int(news) if news else None
+        return True
+
+    def kill(self) -> None:
+        if not self.ended:
+            with contextlib.suppress(OSError):
+                self.line.shutdown(socket.SHUT_WR)
+            self.wait(REAP_SECONDS)
+            self.ended = True
+
+    def exit(self, seconds: float) -> bool:
+        """Let the process return from its main function, and say whether it did in time."""
+        with contextlib.suppress(OSError):
+            self.wire.connection.shutdown(socket.SHUT_WR)
+        return self.wait(seconds)
+
+    def close(self) -> None:
+        self.kill()
+        for resource in (self.news, self.line, self.wire.connection, self.log):
+            resource.close()
+
+    def send(self, seconds: float, program: Callable[..., Any], args: Any, kwargs: Any, keep: int | None) -> None:
+        with self._supervised(seconds):
+            self.wire.send((program, args, kwargs, keep))
+
+    def receive(self, seconds: float) -> Reply:
+        with self._supervised(seconds):
+            reply: Reply = self.wire.receive()
+        return reply
+
+    @contextlib.contextmanager
+    def _supervised(self, seconds: float) -> Iterator[None]:
+        self.wire.deadline = time.monotonic() + seconds
+        try:
+            yield
+        except TimeoutError:
+            # faulthandler prints where the process hangs, even while native code holds the GIL.
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.pid, signal.SIGUSR1)
+            self.wait(0.1)
+            self.kill()
+            raise DeviceFault("timeout", "the device did not answer in time", stderr=self.output()) from None
+        except ConnectionError:
+            self.wait(5)
+            self.kill()
+            raise self._death() from None
+
+    def _death(self) -> Exception:
+        if self.exit_code is None:
+            return HostFault("the process that supervises device processes is gone")
+        if self.exit_code >= 0:
+            return DeviceFault(
+                "crashed", f"the device process exited with status {self.exit_code}", stderr=self.output()
+            )
+        name = next((known.name for known in signal.Signals if known == -self.exit_code), f"signal {-self.exit_code}")
+        return DeviceFault("crashed", f"the device process died of {name}", signal=name, stderr=self.output())

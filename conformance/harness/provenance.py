@@ -1,0 +1,73 @@
+"""What a run records of the stack under test, and where it goes."""
+
+import hashlib
+import platform
+import re
+import tempfile
+import time
+from importlib import metadata
+from pathlib import Path
+
+from conformance.harness.survey import Site
+from reports.journal import JOURNAL
+from reports.outcome import UsageError
+from reports.record import BackendInfo, CardInfo, Stack
+
+ROOT = Path(__file__).resolve().parents[2]
+
+
+def revision() -> str:
+    """A digest of the suite's source, which is the same in a checkout and a wheel and notices uncommitted edits."""
+    digest = hashlib.sha256()
+    for path in [ROOT / "markers.py", *sorted([*ROOT.glob("conformance/**/*.py"), *ROOT.glob("backends/**/*.py")])]:
+        digest.update(path.read_bytes())
+    return digest.hexdigest()[:12]
+
+
+def version() -> str:
+    try:
+        return metadata.version("accel-conformance")
+    except metadata.PackageNotFoundError:
+        return "checkout"
+
+
+def stack_of(sites: list[Site]) -> Stack:
+    return Stack(
+        suite=version(),
+        revision=revision(),
+        python=platform.python_version(),
+        os=f"{platform.system()} {platform.release()} {platform.machine()}",
+        host=platform.node(),
+        backends={
+            site.name: BackendInfo(
+                site.state,
+                site.reason,
+                site.simulated,
+                [CardInfo(str(card.index), card.id, card.name) for card in site.visible],
+                site.versions,
+            )
+            for site in sites
+        },
+    )
+
+
+def refuse_used(directory: Path | None) -> None:
+    if directory and directory.exists() and (not directory.is_dir() or any(directory.iterdir())):
+        raise UsageError(f"--out: {directory} is not an empty directory, and a run never overwrites: name a new one")
+
+
+def claim_directory(directory: Path | None, sites: list[Site]) -> Path:
+    """A run directory that no other run has, even one that starts at the same moment."""
+    refuse_used(directory)
+    try:
+        if directory is None:
+            Path("results").mkdir(exist_ok=True)
+            names = re.sub(r"[^\w-]+", "_", "-".join(site.name for site in sites))[:60]
+            directory = Path(tempfile.mkdtemp(prefix=time.strftime(f"%Y%m%d-%H%M%S-{names}-"), dir="results"))
+            directory.chmod(Path("results").stat().st_mode & 0o777)
+        directory.mkdir(parents=True, exist_ok=True)
+        (directory / JOURNAL).touch(exist_ok=False)
+        (directory / "allure-results").mkdir()
+    except OSError as error:
+        raise UsageError(f"cannot create the run directory: {error}") from None
+    return directory.resolve()

@@ -1,0 +1,69 @@
+"""Messages over a socket. Tensors travel as raw bytes, never through /dev/shm, which a container keeps small."""
+
+import io
+import pickle
+import socket
+import struct
+import sys
+import time
+from typing import Any
+
+SIZES = struct.Struct("QQ")
+
+
+def rebuild(data: Any, dtype: str, shape: tuple[int, ...]) -> Any:
+    import torch
+
+    if 0 in shape:
+        return torch.empty(shape, dtype=getattr(torch, dtype), device="cpu")
+    return torch.frombuffer(data, dtype=getattr(torch, dtype)).view(shape)
+
+
+class Pickler(pickle.Pickler):
+    def reducer_override(self, obj: Any) -> Any:
+        torch = sys.modules.get("torch")
+        if torch is None or not isinstance(obj, torch.Tensor):
+            return NotImplemented
+        flat = obj.detach().contiguous().as_strided((obj.numel(),), (1,)).view(torch.uint8)
+        return rebuild, (pickle.PickleBuffer(flat.numpy()), str(obj.dtype).removeprefix("torch."), tuple(obj.shape))
+
+
+class Wire:
+    """One end of a connection. Past the deadline it raises TimeoutError; once the peer is gone, ConnectionError."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self.connection = connection
+        self.deadline: float | None = None
+
+    def _arm(self) -> None:
+        self.connection.settimeout(None if self.deadline is None else max(1e-3, self.deadline - time.monotonic()))
+
+    def send(self, message: object) -> None:
+        body = io.BytesIO()
+        buffers: list[pickle.PickleBuffer] = []
+        Pickler(body, 5, buffer_callback=buffers.append).dump(message)
+        views = [buffer.raw() for buffer in buffers]
+        sizes = struct.pack(f"{len(views)}Q", *(view.nbytes for view in views))
+        for part in (SIZES.pack(body.tell(), len(views)) + sizes + body.getvalue(), *filter(len, views)):
+            self._arm()
+            self.connection.sendall(part)
+
+    def _fill(self, buffer: Any) -> Any:
+        view = memoryview(buffer)
+        while view:
+            self._arm()
+            count = self.connection.recv_into(view)
+            if not count:
+                raise ConnectionError("the peer is gone")
+            view = view[count:]
+        return buffer
+
+    def receive(self) -> Any:
+        length, count = SIZES.unpack(self._fill(bytearray(SIZES.size)))
+        head = self._fill(bytearray(8 * count + length))
+        buffers = []
+        for size in struct.unpack_from(f"{count}Q", head):
+            import numpy
+
+            buffers.append(self._fill(numpy.empty(size, numpy.uint8)))
+        return pickle.loads(memoryview(head)[8 * count :], buffers=buffers)

@@ -1,0 +1,83 @@
+"""Random inputs that are the same bits on every host, torch and numpy.
+
+Their own samplers promise no such thing. PCG64's raw output does, so all else is a table look-up on that.
+"""
+
+import hashlib
+import math
+from collections.abc import Sequence
+from functools import cache, cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+LEVELS = 1 << 16
+#: Larger tensors repeat at this prime, which no stride or index wrap divides.
+PERIOD = 2_097_143
+INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def bits(t: Tensor) -> Tensor:
+    """The same memory as integers, for exact comparison and for dtypes that torch cannot index."""
+    return t.view(INTEGERS[t.element_size()])
+
+
+@cache
+def table(kind: str) -> Tensor:
+    """Quantiles in float32. The irrational offset fills every mantissa bit."""
+    share = (torch.arange(LEVELS, dtype=torch.float64) + math.sqrt(0.3)) / LEVELS
+    if kind == "normal":
+        return torch.special.ndtri(share).float()
+    return (torch.cos(2 * math.pi * share) if kind == "cosine" else share).float()
+
+
+class Draw:
+    """One case's source of inputs."""
+
+    def __init__(self, seed: int, name: str) -> None:
+        self.key = f"{seed} {name}"
+
+    @cached_property
+    def _source(self) -> np.random.PCG64:
+        return np.random.PCG64(int.from_bytes(hashlib.sha256(self.key.encode()).digest(), "little"))
+
+    def raw(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """Any bit pattern."""
+        size = math.prod(shape) * dtype.itemsize
+        data = np.resize(self._source.random_raw(min(size // 8 + 1, PERIOD)), size // 8 + 1)
+        return torch.from_numpy(data.view(np.uint8))[:size].view(dtype).view(*shape or [()])
+
+    def integers(self, shape: Sequence[int], high: int) -> Tensor:
+        return (self.raw(shape, torch.int64) & (2**62 - 1)) % high
+
+    def seed(self) -> int:
+        return int(self.integers([1], 2**31))
+
+    def permutation(self, count: int) -> Tensor:
+        return self.raw([count], torch.int64).argsort(stable=True)
+
+    def choose(self, values: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """Elements of a table of `LEVELS` values."""
+        count = math.prod(shape)
+        fresh = min(count, PERIOD)
+        index = self._source.random_raw(fresh // 4 + 1).view(np.uint16)[:fresh]
+        picked = torch.from_numpy(values.numpy().take(index)).to(dtype)
+        if fresh < count:
+            picked = torch.from_numpy(np.resize(bits(picked).numpy(), count)).view(dtype)
+        return picked.view(*shape or [()])
+
+    def normal(self, shape: Sequence[int], dtype: torch.dtype, std: float = 1.0) -> Tensor:
+        return self.choose(table("normal") * std, shape, dtype)
+
+    def uniform(self, shape: Sequence[int], dtype: torch.dtype, low: float, high: float) -> Tensor:
+        return self.choose(table("uniform") * (high - low) + low, shape, dtype)
+
+    def signed(self, shape: Sequence[int], dtype: torch.dtype, low: float = 1.0, high: float = 2.0) -> Tensor:
+        """Either sign, with a magnitude in this range: no element is too small to count."""
+        values = table("uniform") * (high - low) + low
+        values[::2] *= -1
+        return self.choose(values, shape, dtype)
+
+    def signs(self, shape: Sequence[int]) -> Tensor:
+        return self.signed(shape, torch.float32, 1, 1)

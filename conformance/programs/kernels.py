@@ -1,0 +1,138 @@
+"""Calling a kernel: once and again, many times over, and against the clock."""
+
+import time
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from conformance.harness.verdict import Violation
+from conformance.inputs.draw import bits
+from conformance.programs.layouts import Placed, Sparse, same_bits
+
+Arguments = dict[str, Any]
+
+
+def fetch(backend: Any, result: object) -> Tensor:
+    if not isinstance(result, Tensor):
+        raise Violation("form.result", f"expected a tensor, got {type(result).__name__}")
+    if result.device.type != backend.device.type:
+        raise Violation("device.no-fallback", f"the result is on {result.device}, not on {backend.device}")
+    host = backend.to_host(result)
+    if not isinstance(host, Tensor) or host.device.type != "cpu":
+        raise Violation("copy.exact", "to_host did not return a tensor on the host")
+    return host
+
+
+class Bound:
+    """A kernel with its arguments on the device."""
+
+    def __init__(self, backend: Any, op: str, args: Arguments, kwargs: Arguments, layouts: dict[str, str]) -> None:
+        self.backend, self.op = backend, op
+        self.placed = {
+            name: Placed(backend, value, layouts.get(name))
+            for name, value in (args | kwargs).items()
+            if isinstance(value, Tensor | Sparse)
+        }
+        self.args, self.kwargs = (
+            {name: self.placed[name].tensor if name in self.placed else value for name, value in group.items()}
+            for group in (args, kwargs)
+        )
+
+    def __call__(self) -> Any:
+        return getattr(self.backend, self.op)(*self.args.values(), **self.kwargs)
+
+    def changed(self, *outputs: str) -> list[str]:
+        return [name for name, placed in self.placed.items() if name not in outputs and not placed.intact()]
+
+
+@dataclass
+class Outcome:
+    results: list[Tensor]  #: The first, and that of the repeat if it differs.
+    changed: list[str]
+
+
+def exercise(backend: Any, op: str, args: Arguments, kwargs: Arguments, layouts: dict[str, str]) -> Outcome:
+    """Call a kernel, again if it is small, and see what became of its inputs."""
+    kernel = Bound(backend, op, args, kwargs, layouts)
+    results = [fetch(backend, kernel())]
+    changed = kernel.changed()
+    small = max(t.numel() for t in (results[0], *(placed.buffer for placed in kernel.placed.values()))) <= 1 << 19
+    if small and not changed and not same_bits(again := fetch(backend, kernel()), results[0]):
+        results.append(again)
+    return Outcome(results, changed)
+
+
+def alternate(
+    backend: Any, op: str, calls: list[tuple[Arguments, Arguments]], repeats: int
+) -> tuple[list[list[tuple[int, Tensor]]], bool]:
+    """Make calls of one shape in turn: in new tensors, in the first call's tensors, and then many times over.
+
+    Gives each call's distinct results with the turn that they came in, and whether earlier results stayed intact.
+    """
+    kernels = [Bound(backend, op, args, kwargs, {}) for args, kwargs in calls]
+    seen: list[list[tuple[int, Tensor]]] = [[] for _ in calls]
+    earlier: list[tuple[Tensor, Tensor]] = []
+
+    def note(turn: int, which: int, result: Tensor) -> None:
+        host = fetch(backend, result)
+        if turn < 2 * len(calls):
+            earlier.append((result, host))
+        if not any(same_bits(host, known) for _, known in seen[which]):
+            seen[which].append((turn, host))
+
+    for which, kernel in enumerate(kernels):
+        note(which, which, kernel())
+    # Engines refill the same buffers, so a kernel that remembers an address must not trust it.
+    static = Bound(backend, op, *calls[0], {})
+    for which, kernel in enumerate(kernels):
+        for name, placed in static.placed.items():
+            placed.tensor.copy_(kernel.placed[name].tensor)
+        static.kwargs |= {name: value for name, value in kernel.kwargs.items() if name not in static.placed}
+        note(len(calls) + which, which, static())
+    for turn in range(2 * len(calls), repeats):
+        # Runs of one call and changes of call both occur.
+        which = turn // 3 % len(calls)
+        note(turn, which, kernels[which]())
+    return seen, all(same_bits(backend.to_host(result), host) for result, host in earlier)
+
+
+@dataclass
+class Written:
+    slots: Tensor  #: Those whose bits changed, ascending.
+    content: Tensor
+    guard_intact: bool
+
+
+def write_cache(backend: Any, args: Arguments, layouts: dict[str, str]) -> tuple[list[Written], list[str]]:
+    """Write tokens to both caches. Gives what changed in each, and which inputs changed."""
+    kernel = Bound(backend, "write_kv_cache", args, {}, layouts)
+    kernel()
+    found = []
+    for name in ("k_cache", "v_cache"):
+        placed, before = kernel.placed[name], args[name]
+        buffer = backend.to_host(placed.buffer)
+        after = placed.view(buffer).flatten(0, 1)
+        old = torch.full((), before.fill, dtype=after.dtype) if isinstance(before, Sparse) else before.flatten(0, 1)
+        slots = (bits(after) ^ bits(old)).flatten(1).numpy().any(1).nonzero()[0]
+        found.append(Written(torch.from_numpy(slots), after[slots], placed.guard_intact(buffer)))
+    return found, kernel.changed("k_cache", "v_cache")
+
+
+def stopwatch(backend: Any, op: str, args: Arguments, kwargs: Arguments, samples: int) -> list[float]:
+    """Seconds per call, warmed up and synchronized. Each sample is a batch long enough for the clock."""
+    kernel = Bound(backend.raw, op, args, kwargs, {})
+
+    def sample(calls: int) -> float:
+        start = time.perf_counter()
+        for _ in range(calls):
+            # A lazy device computes only what is still referenced when it synchronizes.
+            result = kernel()
+            backend.synchronize()
+            del result
+        return (time.perf_counter() - start) / calls
+
+    sample(1)
+    calls = max(1, min(100, round(0.004 / sample(1))))
+    return [float(f"{sample(calls):.4g}") for _ in range(samples)]

@@ -1,0 +1,54 @@
+"""The rules of the contract, by their stable ids. docs/specification.md states each in full."""
+
+from typing import Literal, NamedTuple
+
+
+class Rule(NamedTuple):
+    level: Literal["MUST", "SHOULD"]
+    summary: str
+
+
+RULES = {
+    "form.result": Rule("MUST", "a result has the stated shape and dtype"),
+    "precision.bound": Rule("MUST", "every element is within the bound for storage-type intermediates"),
+    "precision.float32": Rule("SHOULD", "every element is within the bound for float32 intermediates"),
+    "precision.bias": Rule("SHOULD", "rounding has no bias"),
+    "range.serving": Rule("MUST", "no overflow for activations within 1e4 and scores within 1e5"),
+    "range.float32": Rule("SHOULD", "no overflow while float32 intermediates stay finite"),
+    "range.nan": Rule("SHOULD", "NaN in gives NaN out"),
+    "layout.aligned": Rule("MUST", "strided views at 16-byte-aligned offsets are right"),
+    "layout.any": Rule("SHOULD", "views at any offset are right"),
+    "effects.memory": Rule("MUST", "inputs, earlier results and memory outside the output stay as they were"),
+    "effects.history": Rule("MUST", "a call stays right however often, and after other calls of its shape"),
+    "effects.repeat": Rule("SHOULD", "a repeated call gives the same bits"),
+    "edges.empty": Rule("MUST", "an empty batch gives an empty result, and an empty sequence harms no neighbour"),
+    "edges.hidden": Rule("MUST", "hidden keys and stale cache contents have no effect"),
+    "edges.no-key": Rule("SHOULD", "a query with no visible key gives zeros"),
+    "edges.nan-slots": Rule("SHOULD", "NaN in unused cache slots has no effect"),
+    "cache.write": Rule("MUST", "a cache write puts each token's bits in its slot, and padding nowhere"),
+    "copy.exact": Rule("MUST", "a host-device copy has the same shape, dtype and bits, and memory of its own"),
+    "random.replay": Rule("MUST", "a seed or a restored state replays"),
+    "random.seed-bits": Rule("MUST", "each of 32 seed bits matters"),
+    "random.independent": Rule("MUST", "streams are independent of each other and of their own past"),
+    "random.distribution": Rule("MUST", "draws have the right distribution"),
+    "random.zero-class": Rule("MUST", "a class of zero probability is never drawn"),
+    "random.in-place": Rule("MUST", "a fill writes all of its tensor, nothing else, and returns it"),
+    "random.resolution": Rule("SHOULD", "draws have full tails and resolution"),
+    "random.high": Rule("SHOULD", "uniform_ never returns its upper limit"),
+    "random.exponential-ends": Rule("SHOULD", "exponential_ never returns inf, nor 0 in float32 or bfloat16"),
+    "random.stock": Rule("MUST", "torch.Generator(device=...) works, as serving engines call it"),
+    "weights.dummy": Rule("MUST", "dummy loading fills every parameter within its range"),
+    "weights.replay": Rule("MUST", "dummy weights are equal across loads, load orders and processes"),
+    "weights.default-stream": Rule("MUST", "dummy loading leaves the default stream alone"),
+    "device.no-fallback": Rule("MUST", "kernels run on the device, not on the host"),
+    "acquire.install": Rule("MUST", "the installed stack is complete and fits the card"),
+    "acquire.identity": Rule("MUST", "a process gets exactly the card it asked for, and computes on it"),
+    "acquire.release": Rule("MUST", "a card can be had again after its holder exits or is killed"),
+    "acquire.bad-index": Rule("MUST", "a bad index is a prompt error"),
+    "acquire.visibility": Rule("MUST", "visibility variables decide which cards a process sees"),
+    "acquire.concurrent": Rule("MUST", "processes that start at once each get their card"),
+    "sharing.compute": Rule("MUST", "two processes on one card both compute correctly"),
+    "sharing.survive": Rule("MUST", "one process's death leaves its neighbour working"),
+    "sharing.refuse": Rule("MUST", "an exclusive card refuses a second process promptly, and the first is unharmed"),
+    "sharing.memory": Rule("MUST", "a process's own memory is told apart from its neighbour's"),
+}

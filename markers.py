@@ -1,0 +1,92 @@
+"""What a case needs of a machine, as pytest markers, and the auto-skip that compares the two.
+
+Only absent hardware gives `skipped`. Present hardware that lacks something gives `unsupported`.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import pytest
+
+from backends.spec import CAPABILITIES, Traits
+
+DESCRIPTIONS = {
+    "backend": "(*types): only for these device types, such as 'cuda'",
+    "devices": "(least): takes all the cards of the run at once, and needs this many",
+    "dtype": "(*names): needs these dtypes; a parameter that holds a dtype adds this by itself",
+    "memory": "(size): needs this many bytes on the card",
+    "capability": f"(*names): needs these of {', '.join(CAPABILITIES)}",
+}
+
+#: No case takes more than this share of a card's memory.
+MEMORY_SHARE = 0.5
+MiB, GiB = 2**20, 2**30
+
+
+def backend(*types: str) -> pytest.MarkDecorator:
+    return pytest.mark.backend(*types)
+
+
+def devices(least: int) -> pytest.MarkDecorator:
+    return pytest.mark.devices(least)
+
+
+def dtype(*names: str) -> pytest.MarkDecorator:
+    return pytest.mark.dtype(*names)
+
+
+def memory(size: int) -> pytest.MarkDecorator:
+    return pytest.mark.memory(size)
+
+
+def capability(*names: str) -> pytest.MarkDecorator:
+    return pytest.mark.capability(*names)
+
+
+@dataclass(frozen=True)
+class Needs:
+    """The sum of a case's markers."""
+
+    backends: tuple[str, ...] = ()
+    devices: int | None = None  #: None for a case that each card runs by itself.
+    dtypes: tuple[str, ...] = ()
+    memory: int = 0
+    capabilities: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, marks: Iterable[pytest.Mark]) -> "Needs":
+        found: dict[str, tuple] = dict.fromkeys(DESCRIPTIONS, ())  # type: ignore[type-arg]
+        for mark in marks:
+            if mark.name in found:
+                found[mark.name] += mark.args
+        return cls(
+            found["backend"],
+            max(found["devices"], default=None),
+            found["dtype"],
+            max(found["memory"], default=0),
+            found["capability"],
+        )
+
+    def unmet(self, device_type: str, cards: int, traits: Traits) -> str | None:
+        """Why the case is `unsupported` on present hardware, or None if it can run."""
+        if self.backends and device_type not in self.backends:
+            return f"this case is for {' or '.join(self.backends)} devices, not {device_type}"
+        if self.devices and cards < self.devices:
+            return f"needs {self.devices} cards and this run has {cards}: widen --devices, or use a larger machine"
+        for name in self.dtypes:
+            if name not in traits.dtypes:
+                return f"{traits.name} has no {name}: serve in another dtype"
+        for name in self.capabilities:
+            if name not in traits.capabilities:
+                return f"needs {name!r}, but on {traits.name} {CAPABILITIES[name]}"
+        if self.memory > traits.memory * MEMORY_SHARE:
+            return (
+                f"needs {self.memory / GiB:.1f} GiB, and a case takes at most {MEMORY_SHARE:.0%} of "
+                f"the card's {traits.memory / GiB:.1f} GiB: use a larger card"
+            )
+        return None
+
+
+def absence(name: str) -> str:
+    """Why every case of a backend is `skipped`."""
+    return f"no trace of {name} hardware, its driver or its torch plugin: run on a machine that has it"
