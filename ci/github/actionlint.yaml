@@ -1,0 +1,3 @@
+# The runner labels that nightly.yml uses, for actionlint.
+self-hosted-runner:
+  labels: [cuda, hpu, npu]

@@ -1,0 +1,49 @@
+# One CronJob per lab node. Set the node, the image and the number of cards: see docs/lab.md.
+apiVersion: batch/v1
+kind: CronJob
+metadata:
+  name: accel-conformance-cuda
+spec:
+  schedule: "0 2 * * *"
+  concurrencyPolicy: Forbid
+  startingDeadlineSeconds: 3600
+  jobTemplate:
+    spec:
+      backoffLimit: 0  # A retry that passes would hide a fault that comes and goes.
+      activeDeadlineSeconds: 21600
+      template:
+        spec:
+          nodeSelector:
+            kubernetes.io/hostname: lab-cuda-1
+          hostname: lab-cuda-1  # The matrix follows a host's results by this name.
+          restartPolicy: Never
+          terminationGracePeriodSeconds: 120
+          automountServiceAccountToken: false
+          shareProcessNamespace: true  # The pause container then reaps the processes that cases kill.
+          tolerations:
+            - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+          containers:
+            - name: nightly
+              image: accel-conformance:cuda
+              # Not `command`: the vendor's entry point sets up its environment.
+              args:
+                - /opt/accel-conformance/.nox/conformance-cuda/bin/python
+                - /opt/accel-conformance/ci/nightly.py
+                - run
+                - --state=/state
+                - --backend=cuda
+              resources:
+                limits:
+                  nvidia.com/gpu: 8
+                  memory: 128Gi
+              volumeMounts:
+                - {name: state, mountPath: /state}
+                - {name: lock, mountPath: /tmp/accel-conformance-nightly}
+                - {name: shm, mountPath: /dev/shm}
+          volumes:
+            - name: state
+              hostPath: {path: /var/lib/accel-conformance/cuda, type: DirectoryOrCreate}
+            - name: lock
+              hostPath: {path: /tmp/accel-conformance-nightly, type: DirectoryOrCreate}
+            - name: shm
+              emptyDir: {medium: Memory, sizeLimit: 16Gi}

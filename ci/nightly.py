@@ -1,0 +1,222 @@
+"""A lab machine's night: doctor, the suites, sign-off against the promoted baseline, and the matrix.
+
+Run it with a Python that has the suite installed. docs/lab.md describes the state directory.
+"""
+
+import argparse
+import fcntl
+import os
+import re
+import shutil
+import signal
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from datetime import datetime, timezone
+from pathlib import Path
+from subprocess import DEVNULL, PIPE, STDOUT, Popen
+
+from conformance.cli import Parser
+from reports import matrix, store, views
+from reports.outcome import Exit, UsageError, exit_status, gaps
+from reports.signoff import bundle
+from reports.text import markdown
+
+CONFORMANCE = [sys.executable, "-m", "conformance"]
+#: A directory, because every user can lock one and a pod can mount one.
+LOCK = Path("/tmp/accel-conformance-nightly")
+NIGHT = re.compile(r"\d{4}-\d\d-\d\dT\d{6}\.\d{3}Z")
+#: Worst first.
+WORDS = {Exit.USAGE: "could not run", Exit.FAILED: "rejected", Exit.INCOMPLETE: "incomplete", Exit.OK: "approved"}
+
+
+@contextmanager
+def locked(path: Path, wait: float) -> Iterator[None]:
+    """Hold the host. The kernel releases the lock however this process ends."""
+    path.mkdir(parents=True, exist_ok=True)
+    descriptor = os.open(path, os.O_RDONLY)
+    deadline = time.monotonic() + wait
+    try:
+        while True:
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            except BlockingIOError:
+                if time.monotonic() >= deadline:
+                    raise TimeoutError(f"another night still holds {path} after {wait:g} s") from None
+                time.sleep(0.2)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+class Steps:
+    """Runs commands and passes a stop signal on, so that a night that is cut short still reports what it has."""
+
+    def __init__(self) -> None:
+        self.child: Popen[bytes] | None = None
+        self.stopped = False
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, self.stop)
+
+    def stop(self, *_: object) -> None:
+        self.stopped = True
+        if self.child:
+            self.child.terminate()
+
+    def run(self, *words: str | Path, log: Path) -> Exit:
+        """Run one `conformance` command, with its output on ours and in the log."""
+        command = [*CONFORMANCE, *words]
+        with log.open("ab", buffering=0) as file, Popen(command, stdin=DEVNULL, stdout=PIPE, stderr=STDOUT) as child:
+            self.child = child
+            assert child.stdout
+            while chunk := os.read(child.stdout.fileno(), 1 << 16):
+                file.write(chunk)
+                sys.stdout.buffer.write(chunk)
+                sys.stdout.flush()
+        return Exit(child.returncode) if child.returncode in WORDS else Exit.INCOMPLETE
+
+
+def nights(state: Path) -> list[Path]:
+    """Oldest first."""
+    return sorted(path for path in (state / "nights").glob("*") if NIGHT.fullmatch(path.name))
+
+
+def prune(oldest_first: list[Path], keep: int) -> None:
+    """Nights that never started a run are counted apart, so that they push out no results."""
+    ran = [night for night in oldest_first if store.holds_run(night / "run")]
+    for night in ran[:-keep] + [night for night in oldest_first if night not in ran][:-keep]:
+        shutil.rmtree(night)
+
+
+def point(link: Path, target: Path) -> None:
+    """Move a link in one step."""
+    fresh = link.with_name(f".{link.name}.{os.getpid()}")
+    fresh.symlink_to(target.relative_to(link.parent))
+    fresh.replace(link)
+
+
+def readable(run: Path) -> bool:
+    try:
+        store.load(run)
+    except UsageError as error:
+        print(f"nightly: left out: {error}", file=sys.stderr)
+        return False
+    return True
+
+
+def examine(args: argparse.Namespace, night: Path) -> dict[str, Exit]:
+    """The steps that count towards the night's status."""
+    steps, run, baseline = Steps(), night / "run", args.state / "baseline"
+    backends = [f"--backend={name}" for name in args.backend]
+    found = {}
+    # A sick host still runs the suites: the failing cases are the evidence.
+    for name, option in zip(args.backend, backends, strict=True):
+        if not steps.stopped:
+            found[f"doctor {name}"] = steps.run("doctor", option, log=night / "doctor.log")
+    status = Exit.INCOMPLETE
+    if not steps.stopped:
+        status = steps.run("run", *backends, "--require", "--out", run, *args.rest, log=night / "run.log")
+    if not readable(run):
+        return found | {"run": status or Exit.INCOMPLETE}
+    if not (run / store.RESULTS).exists():
+        views.write_run(store.load(run), run)
+    if not (baseline.is_symlink() or baseline.exists()):
+        print(f"nightly: no baseline to sign off against; to make this night one: promote --state {args.state}")
+        return found | {"run": status, "sign-off, which has no baseline yet": Exit.INCOMPLETE}
+    # From here the sign-off speaks for the run, since a waiver may excuse its failures.
+    words: list[str | Path] = ["--baseline", baseline.resolve(), "--candidate", run, "--out", night / "signoff"]
+    words += [f"--{name}={path}" for name in ("waivers", "scope") if (path := args.state / f"{name}.toml").exists()]
+    words += ["--block-slowdowns"] * args.block_slowdowns + [f"--slowdown={args.slowdown}"] * (
+        args.slowdown is not None
+    )
+    return found | {"sign-off": steps.run("signoff", *words, log=night / "signoff.log")}
+
+
+def run_night(args: argparse.Namespace) -> Exit:
+    if args.keep < 1:
+        raise UsageError("--keep must be at least 1")
+    with locked(args.lock, args.wait):
+        night = args.state / "nights" / stamp()
+        night.mkdir(parents=True)
+        point(args.state / "latest", night)
+        found = examine(args, night)
+        prune([path for path in nights(args.state) if path != night] + [night], args.keep)
+        runs = [args.state / "baseline", *(path / "run" for path in nights(args.state))]
+        if runs := [run for run in runs if store.holds_run(run) and readable(run)]:
+            views.write_matrix(matrix.merge(runs), args.state / "matrix")
+        status = min(found.values(), key=list(WORDS).index)
+        lines = [f"# Night of {night.name}: {WORDS[status]}\n"]
+        lines += [f"- {markdown(step)}: exit status {int(code)}" for step, code in found.items()]
+        pages = [
+            page.read_text("utf-8") for page in (night / "signoff/signoff.md", night / "run/matrix.md") if page.exists()
+        ]
+        store.write(night / "summary.md", "\n\n".join(["\n".join(lines), *pages]))
+        if args.export:
+            shutil.copytree(night, args.export, dirs_exist_ok=True, ignore=shutil.ignore_patterns("allure-results"))
+            if runs:
+                shutil.copytree(args.state / "matrix", args.export / "matrix", dirs_exist_ok=True)
+    print(f"nightly: {WORDS[status]}: {night / 'summary.md'}")
+    return status
+
+
+def promote(args: argparse.Namespace) -> Exit:
+    source = args.night or args.state / "latest"
+    source = source if source.exists() else args.state / "nights" / source.name
+    run = store.load(source / "run" if (source / "run").is_dir() else source)
+    if missing := gaps(run):
+        raise UsageError(f"{source} cannot be a baseline: {'; '.join(missing)}")
+    signed = (source / "signoff").is_dir()
+    verdict = bundle.verify(source / "signoff").exit_status() if signed else exit_status(run)
+    if verdict == Exit.FAILED and not args.force:
+        raise UsageError(
+            f"{source} {'was rejected' if signed else 'has failures'}: waive them, or promote with --force"
+        )
+    if verdict == Exit.INCOMPLETE and not args.force:
+        raise UsageError(f"the sign-off of {source} is incomplete: read it, then promote with --force")
+    # A copy, so that it outlives the bounded history; earlier baselines stay beside it.
+    target = args.state / "baselines" / stamp()
+    store.save(run, target)
+    point(args.state / "baseline", target)
+    print(f"nightly: the baseline is now the run {run.id} of {run.started}")
+    return Exit.OK
+
+
+def stamp() -> str:
+    return f"{datetime.now(timezone.utc):%Y-%m-%dT%H%M%S.%f}"[:-3] + "Z"
+
+
+def parser() -> Parser:
+    top = Parser(prog="nightly.py", description=__doc__)
+    commands = top.add_subparsers(metavar="COMMAND", required=True)
+    night = commands.add_parser("run", help="run one night")
+    baseline = commands.add_parser("promote", help="make a night, or any run directory, the baseline")
+    for command, action in ((night, run_night), (baseline, promote)):
+        command.set_defaults(main=action)
+        command.add_argument("--state", required=True, type=Path, metavar="DIR", help="the lab's state directory")
+    add = night.add_argument
+    add("--backend", action="append", required=True, metavar="B", help="a backend that must be present; repeatable")
+    add("--keep", type=int, default=30, metavar="N", help="nights of history (default: %(default)s)")
+    add("--lock", type=Path, default=LOCK, metavar="DIR", help="the host's lock (default: %(default)s)")
+    add("--wait", type=float, default=3600, metavar="SECONDS", help="for the lock (default: %(default)s)")
+    add("--slowdown", type=float, metavar="PERCENT", help="as for `conformance signoff`")
+    add("--block-slowdowns", action="store_true", help="as for `conformance signoff`")
+    add("--export", type=Path, metavar="DIR", help="also copy this night and the matrix here, for a CI job to upload")
+    add("rest", nargs="*", metavar="-- ARGS", help="passed to `conformance run`")
+    baseline.add_argument("night", nargs="?", type=Path, metavar="NIGHT", help="default: the latest")
+    baseline.add_argument("--force", action="store_true", help="even though it was not approved")
+    return top
+
+
+def main(argv: Sequence[str] | None = None) -> Exit:
+    try:
+        args = parser().parse_args(argv)
+        return Exit(args.main(args))
+    except (UsageError, OSError) as error:
+        print(f"nightly: {error}", file=sys.stderr)
+        return Exit.INCOMPLETE if isinstance(error, TimeoutError) else Exit.USAGE
+
+
+if __name__ == "__main__":
+    sys.exit(main())

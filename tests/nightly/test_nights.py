@@ -1,0 +1,113 @@
+"""The nightly script, run for real."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from ci import nightly
+from conformance.cli import main
+from reports import store
+from tests.reports.records import DENSE, WRONG, change, make_run, saved
+
+SCRIPT = Path(nightly.__file__)
+SMOKE = ("--", "--area", "swiglu", "--depth", "smoke")
+
+
+def start(folder, driver, *options, backend="Simulated"):
+    environment = os.environ | {"LAB_DRIVER": driver, "LAB_HUNG": str(folder / "hung"), "CONFORMANCE_SIM": "cards=2"}
+    environment["PYTHONPATH"] = str(SCRIPT.parents[1])
+    words = ["--state", "lab", "--lock", "lock", "--backend", f"tests.nightly.drivers:{backend}", *options]
+    return subprocess.Popen([sys.executable, SCRIPT, "run", *words], cwd=folder, env=environment)
+
+
+def night(*args, **kwargs):
+    return start(*args, **kwargs).wait()
+
+
+def promote(folder, *words):
+    return nightly.main(["promote", "--state", str(folder / "lab"), *map(str, words)])
+
+
+def read(folder, name):
+    return json.loads((folder / "lab" / name).read_bytes())
+
+
+def test_simulated_nights_with_a_regression(tmp_path):
+    assert night(tmp_path, "1.0", *SMOKE) == 3
+    assert "no baseline" in (tmp_path / "lab/latest/summary.md").read_text()
+    assert promote(tmp_path) == 0
+
+    assert night(tmp_path, "1.0", "--keep", "2", *SMOKE) == 3
+    verdict = read(tmp_path, "latest/signoff/verdict.json")
+    assert verdict["changes"] == []
+    assert any("simulated" in gap for gap in verdict["gaps"])
+
+    assert night(tmp_path, "2.0", "--keep", "2", "--export", "upload", *SMOKE) == 1
+    summary = (tmp_path / "upload/summary.md").read_text()
+    assert "driver | 1.0 | 2.0 |" in summary
+    assert "fails: passed -&gt; failed" in summary
+    assert main(["verify", str(tmp_path / "upload/signoff")]) == 1
+    assert promote(tmp_path) == 2
+
+    # The first night has been pruned, and lives on as the baseline.
+    assert len(list((tmp_path / "lab/nights").iterdir())) == 2
+    (history,) = read(tmp_path, "matrix/matrix.json")["histories"]
+    assert [each["rows"][0][0] for each in history] == ["failed", "passed", "passed"]
+
+
+@pytest.mark.heavy("lab")
+def test_a_lab_approves_rejects_and_waives_an_upgrade(tmp_path):
+    def upgrade(driver):
+        return night(tmp_path, driver, "--", "--case", "swiglu/every_value/*", backend="Host")
+
+    assert upgrade("1.0") == 3
+    assert promote(tmp_path) == 0
+    assert upgrade("1.1") == 3
+    (tmp_path / "lab/scope.toml").write_text('cases = ["swiglu/every_value/*"]')
+    assert upgrade("1.1") == 0
+    assert promote(tmp_path) == 0
+    assert upgrade("2.0") == 1
+    (tmp_path / "lab/waivers.toml").write_text(
+        '[[waiver]]\ncase = "swiglu/*"\nstatus = "failed"\nbackend = "*"\ndriver = "2.0"\n'
+        'owner = "lab"\nticket = "LAB-1"\nreason = "planted"\nexpires = 2099-01-01\n'
+    )
+    assert upgrade("2.0") == 0
+
+
+def test_a_night_that_is_stopped_keeps_its_results_and_frees_the_host(tmp_path):
+    process = start(tmp_path, "hung", *SMOKE)
+    try:
+        while not (tmp_path / "hung").exists():
+            assert process.poll() is None
+            time.sleep(0.05)
+        assert night(tmp_path, "1.0", "--wait", "0", *SMOKE) == 3
+        assert len(list((tmp_path / "lab/nights").iterdir())) == 1
+    finally:
+        process.terminate()
+    assert process.wait() == 3
+    assert {case["status"] for case in read(tmp_path, "latest/run/results.json")["cases"]} == {"not-run"}
+    assert "incomplete" in (tmp_path / "lab/latest/summary.md").read_text()
+    assert promote(tmp_path, "--force") == 2
+    with nightly.locked(tmp_path / "lock", 0):
+        pass
+
+
+def test_a_mistyped_backend_costs_no_history(tmp_path):
+    earlier = tmp_path / "lab/nights/2026-03-01T020000.000Z"
+    store.save(make_run(), earlier / "run")
+    words = ["run", "--state", tmp_path / "lab", "--lock", tmp_path / "lock", "--backend", "cdua", "--keep", "1"]
+    assert subprocess.run([sys.executable, SCRIPT, *words], check=False).returncode == 2
+    assert store.load(earlier / "run") == make_run()
+
+
+def test_a_run_with_failures_is_promoted_only_by_force(tmp_path):
+    good, bad = saved(tmp_path, make_run(1), change(make_run(2), DENSE, **WRONG))
+    assert (promote(tmp_path, good), promote(tmp_path, bad)) == (0, 2)
+    assert store.load(tmp_path / "lab/baseline") == make_run(1)
+    assert promote(tmp_path, bad, "--force") == 0
+    assert store.load(tmp_path / "lab/baseline").id == bad.name
