@@ -2,11 +2,11 @@
 
 import math
 import warnings
+from functools import cache
 
 import torch
 import torch.nn.attention
 from torch.utils._python_dispatch import return_and_correct_aliasing
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from . import card, generator, kernels
 
@@ -45,22 +45,41 @@ class HpuTensor(torch.Tensor):
     @classmethod
     def __torch_dispatch__(cls, op, types, args=(), kwargs=None):
         kwargs = kwargs or {}
-        name = op.overloadpacket.__name__.rstrip("_")
+        name, is_random, target = facts(op)
         check_operands(op, name, args, kwargs)
-        host_args, host_kwargs = tree_map_only(cls, lambda tensor: tensor.host, (args, kwargs))
-        stays = on_device(host_kwargs["device"]) if host_kwargs.get("device") else True
-        if "device" in host_kwargs:
-            host_kwargs["device"] = "cpu"
-        if any(argument.name == "generator" for argument in op._schema.arguments):
-            host_kwargs["generator"] = generator.for_one_op(host_kwargs.get("generator"))
-        result = kernels.KERNELS.get(op, op)(*host_args, **host_kwargs)
-        if op.namespace == "c10d" or not stays:
+        options = {key: on_host(value) for key, value in kwargs.items()}
+        leaves = op.namespace == "c10d" or (options.get("device") and not on_device(options["device"]))
+        if "device" in options:
+            options["device"] = "cpu"
+        if is_random:
+            options["generator"] = generator.for_one_op(options.get("generator"))
+        result = kernels.KERNELS.get(op, op)(*on_host(args), **options)
+        if leaves or (name == "copy" and not isinstance(args[0], cls)):
             return result
-        if op is aten.copy_.default and not isinstance(args[0], cls):
-            return args[0]
         # A view may reinterpret bits; anything else stores values.
-        result = tree_map_only(torch.Tensor, cls if op.is_view else lambda host: cls(narrowed(host)), result)
-        return return_and_correct_aliasing(op, args, kwargs, result)
+        result = each(cls if op.is_view else lambda host: cls(narrowed(host)), result)
+        if target is None:
+            return result
+        return args[0] if target == "self" else return_and_correct_aliasing(op, args, kwargs, result)
+
+
+@cache
+def facts(op):
+    """An op's name, whether it draws random numbers, and whether it writes to its first argument or in other ways."""
+    arguments = op._schema.arguments
+    plain = op._schema.name.endswith("_") and torch.Tag.inplace_view not in op.tags
+    target = ("self" if plain else "other") if op._schema.is_mutable else None
+    return op.overloadpacket.__name__.rstrip("_"), any(argument.name == "generator" for argument in arguments), target
+
+
+def each(change, value):
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)(each(change, item) for item in value)
+    return change(value) if isinstance(value, torch.Tensor) else value
+
+
+def on_host(value):
+    return each(lambda tensor: getattr(tensor, "host", tensor), value)
 
 
 def on_device(device):
@@ -80,7 +99,8 @@ def narrowed(host):
 
 
 def check_operands(op, name, args, kwargs):
-    tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+    tensors = []
+    each(tensors.append, [*args, *kwargs.values()])
     if name in KERNEL_DTYPES and tensors[0].dtype not in KERNEL_DTYPES[name]:
         card.fall_back(name)
     if name == "copy":
@@ -104,7 +124,7 @@ def factory(op):
 
 def copy_from(source, target, non_blocking=False):
     """Reached where torch.tensor has switched Python dispatch off."""
-    into, values = tree_map(lambda tensor: getattr(tensor, "host", tensor), (target, source))
+    into, values = on_host((target, source))
     narrowed(into.copy_(values))
     return target
 
