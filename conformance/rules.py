@@ -17,7 +17,7 @@ RULES = {
     "range.float32": Rule("SHOULD", "no overflow while float32 intermediates stay finite"),
     "range.nan": Rule("SHOULD", "NaN in gives NaN out"),
     "layout.aligned": Rule("MUST", "strided views at 16-byte-aligned offsets are right"),
-    "layout.any": Rule("SHOULD", "views at any offset are right"),
+    "layout.any": Rule("SHOULD", "views at any offset, and with axes of length 1, are right"),
     "effects.memory": Rule("MUST", "inputs, earlier results and memory outside the output stay as they were"),
     "effects.history": Rule("MUST", "a call stays right however often, and after other calls of its shape"),
     "effects.repeat": Rule("SHOULD", "a repeated call gives the same bits"),

@@ -1,7 +1,9 @@
 """A worker's place at the hardware: its leases, and the device process that lives across its cases."""
 
 import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
 from backends.spec import Card, Traits, Unsupported
 from conformance.harness import server
@@ -11,11 +13,26 @@ from conformance.harness.process import Process
 from conformance.harness.survey import Site
 from conformance.harness.verdict import DeviceFault, Verdict
 
+T = TypeVar("T")
+
 
 def acquire(backend: server.Watched, index: int) -> Traits:
     backend.acquire(index)
     traits: Traits = backend.traits()
     return traits
+
+
+def patiently(site: Site, attempt: Callable[[], T]) -> T:
+    """Try to acquire for as long as a card may take to come back from its last holder."""
+    deadline = time.monotonic() + site.release_seconds
+    while time.monotonic() < deadline:
+        try:
+            return attempt()
+        except DeviceFault as fault:
+            if fault.status != "error":
+                raise
+            time.sleep(min(1.0, site.release_seconds / 10))
+    return attempt()
 
 
 class Bench:
@@ -28,10 +45,10 @@ class Bench:
         self._lost: dict[tuple[str, int], DeviceFault] = {}
 
     def open(self, site: Site, card: Card, cold: bool = False, pinned: bool = True) -> Process:
-        """A new process that holds the card, allowing for the time that a card takes to come back from the last."""
-        deadline = time.monotonic() + site.release_seconds
+        """A new process that holds the card."""
         pin = site.pins[card.index] if pinned else {}
-        while True:
+
+        def attempt() -> Process:
             process = site.start(self.scratch, pin, cold)
             try:
                 device = Device(process, Verdict(), site.acquire_seconds)
@@ -39,11 +56,10 @@ class Bench:
                 self._traits[site.name, card.index] = device.run(acquire, 0 if pin else card.index)
             except (DeviceFault, Unsupported) as fault:
                 process.close()
-                if time.monotonic() >= deadline:
-                    raise fault if isinstance(fault, DeviceFault) else DeviceFault("error", str(fault)) from None
-                time.sleep(min(1.0, site.release_seconds / 10))
-            else:
-                return process
+                raise fault if isinstance(fault, DeviceFault) else DeviceFault("error", str(fault)) from None
+            return process
+
+        return patiently(site, attempt)
 
     def resident(self, site: Site, card: Card) -> Process:
         """The long-lived process on this card."""

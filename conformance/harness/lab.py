@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 from backends.spec import Card, Traits
 from conformance.harness import server
-from conformance.harness.bench import Bench, acquire
+from conformance.harness.bench import Bench, acquire, patiently
 from conformance.harness.device import Device
 from conformance.harness.process import Process
 from conformance.harness.survey import Site
-from conformance.harness.verdict import Verdict
+from conformance.harness.verdict import DeviceFault, Verdict
 
 
 class Lab:
@@ -37,13 +37,24 @@ class Lab:
             device.result()
         return devices
 
-    def acquire_all(self, devices: Sequence[Device], indices: Sequence[int]) -> None:
-        """Have each process take a card, all at the same moment and with one try each."""
-        for device, index in zip(devices, indices, strict=True):
-            device.submit(acquire, index, allowance=self.site.acquire_seconds)
-        for device in devices:
-            device.result()
-            device.holds_card = True
+    def open_all(self, places: Sequence[tuple[dict[str, str], int]]) -> list[Device]:
+        """New processes, each with its variables and card index, that all acquire at the same moment."""
+
+        def attempt() -> list[Device]:
+            devices = self.spawn_all([variables for variables, _ in places])
+            try:
+                for device, (_, index) in zip(devices, places, strict=True):
+                    device.submit(acquire, index, allowance=self.site.acquire_seconds)
+                for device in devices:
+                    device.result()
+                    device.holds_card = True
+            except DeviceFault:
+                for device in devices:
+                    device.process.kill()
+                raise
+            return devices
+
+        return patiently(self.site, attempt)
 
     def pinned(self, card: Card) -> tuple[dict[str, str], int]:
         """The variables for a process that is to hold this card, and the index that it has under them."""

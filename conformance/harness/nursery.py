@@ -111,7 +111,8 @@ def preload() -> None:
 
         import backends.cpu  # noqa: F401
         import conformance.harness.server
-        import conformance.programs.kernels  # noqa: F401
+        import conformance.programs.sampling
+        import conformance.programs.weights  # noqa: F401
 
         gc.freeze()
 

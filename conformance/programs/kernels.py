@@ -47,6 +47,11 @@ class Bound:
         return [name for name, placed in self.placed.items() if name not in outputs and not placed.intact()]
 
 
+def resume(backend: Any, kernel: Bound) -> Tensor:
+    """Call a kernel whose arguments have been on the device for a while."""
+    return fetch(backend, kernel())
+
+
 @dataclass
 class Outcome:
     results: list[Tensor]  #: The first, and that of the repeat if it differs.

@@ -62,7 +62,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None, scale: float
     size = want.abs()
     gap = (scores - scores.amax(-1, keepdim=True)).clamp_(min=-1e3)
     # Adding zero is exact, so only a query's other channels count.
-    error = exp_error(gap).addcmul_(terms, (q.count_nonzero(-1)[..., None] + 8.0) * U32).mul_(seen)
+    error = exp_error(gap).addcmul_(terms, (q.count_nonzero(-1)[..., None] + 8.0) * U32).mul_(seen).nan_to_num_(0.0)
     summing = (count + 32) * U32
 
     def total(error: Tensor, of_p: float, of_want: float, of_tiny: float) -> Tensor:

@@ -57,7 +57,7 @@ FULL_E4M3 = markers.capability("e4m3-448")
         out=[BF16],
         recipe="owned",
         m=64,
-        k=[1, 15, 17, 48, 127, 128, 129, 1040, 4160, HIDDEN, INTERMEDIATE],
+        k=[2, 15, 17, 48, 127, 128, 129, 1040, 4160, HIDDEN, INTERMEDIATE],
     )
 )
 @cases(grid(dtype=COMMON, out=[BF16, FP32], recipe=["positive", "limits", "swamp"], k=INTERMEDIATE))
@@ -97,6 +97,13 @@ def test_scaled_view(
 @cases(grid(dtype=COMMON, out=[BF16], argument=["a", "b"]))
 def test_scaled_unaligned(device: Device, draw: Draw, dtype: torch.dtype, out: torch.dtype, argument: str) -> None:
     judge_layout(device, matmul.scaled(draw, dtype, out=out), argument, "unaligned")
+
+
+@rule("layout.any", "scaled_matmul")
+@cases(grid(dtype=COMMON, out=[BF16]))
+def test_scaled_one_term(device: Device, draw: Draw, dtype: torch.dtype, out: torch.dtype) -> None:
+    """No model has a depth of 1, so no MUST covers it; but a row of a transposed weight has strides that mislead."""
+    judge(device, matmul.scaled(draw, dtype, out=out, k=1), "layout.any")
 
 
 @rule("effects.history", "scaled_matmul", also=["effects.repeat"])

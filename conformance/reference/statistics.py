@@ -1,0 +1,123 @@
+"""Statistical tests that a right generator fails with a probability of at most `ALPHA` each.
+
+Each returns None, or what it found in words. Device draws are never compared with the CPU's.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+#: A run makes fewer than 10,000 of these tests on each card, which leaves room under its 1e-4.
+ALPHA = 1e-9
+#: Where a limit rests on a large-sample approximation, it is set for this, to spare.
+ALPHA_APPROXIMATE = 1e-12
+
+Array = NDArray[Any]
+
+
+def surprise(count: Array, total: int, low: Array | float, high: Array | float) -> Array:
+    """Chernoff's bound: minus the log of the chance of a count this far out, for any probability in `[low, high]`."""
+    share = count / total
+    p = np.clip(share, np.clip(low, 0, 1), np.clip(high, 0, 1))
+    with np.errstate(divide="ignore", invalid="ignore"):
+        parts = [np.where(a > 0, a * np.log(a / b), 0.0) for a, b in ((share, p), (1 - share, 1 - p))]
+    return np.asarray(total * (parts[0] + parts[1]))
+
+
+def odd_interval(edges: Array, below: Array, total: int, low: Array, high: Array) -> str | None:
+    """Test the count between every two edges, given the count below each and the range of its true probability."""
+    edges = np.concatenate([[-math.inf], edges, [math.inf]])
+    below, low, high = (np.concatenate([[0], a, [end]]) for a, end in ((below, total), (low, 1), (high, 1)))
+    i, j = np.triu_indices(len(edges), 1)
+    scores = surprise(below[j] - below[i], total, low[j] - high[i], high[j] - low[i])
+    if scores.max() <= math.log(2 * len(scores) / ALPHA):
+        return None
+    a, b = i[scores.argmax()], j[scores.argmax()]
+    expected = f"{max(0, low[b] - high[a]) * total:.0f} to {min(1, high[b] - low[a]) * total:.0f}"
+    return f"{below[b] - below[a]:.0f} of {total} draws are in [{edges[a]:.6g}, {edges[b]:.6g}), not about {expected}"
+
+
+def odd_class(counts: Array, p: Array) -> str | None:
+    """Test each class's count by itself."""
+    total = int(counts.sum())
+    scores = surprise(counts, total, p * (1 - 1e-4), p * (1 + 1e-4))
+    worst = int(scores.argmax())
+    if scores[worst] <= math.log(2 * len(scores) / ALPHA):
+        return None
+    return f"class {worst} came {counts[worst]} times in {total}, not about {p[worst] * total:.0f}"
+
+
+def spectra(shares: Tensor) -> Tensor:
+    """Of two standardized features of draws mapped to [0, 1]: the draw, and its distance from the middle."""
+    features = torch.stack([shares, (shares - 0.5).abs()]).float()
+    features -= features.mean(1, keepdim=True)
+    return torch.fft.rfft(features / features.square().mean(1, keepdim=True).sqrt().clamp(min=1e-9))
+
+
+def correlation(a: Tensor, b: Tensor | None = None) -> str | None:
+    """Test every lag at once, within one stream or between two of one length."""
+    count, left = len(a), spectra(a)
+    right = left if b is None else spectra(b)
+    limit = math.sqrt(2 * math.log(8 * count / ALPHA_APPROXIMATE))
+    for i, j in ((0, 0), (1, 1), (0, 1), *([] if b is None else [(1, 0)])):
+        scores = torch.fft.irfft(left[i].conj() * right[j], count).abs_() / math.sqrt(count)
+        if b is None:
+            scores[0] = 0
+            scores[count // 2] /= math.sqrt(2)  # Each pair at this lag counts twice.
+        if scores.max() > limit:
+            lag = int(scores.argmax())
+            found = float(scores[lag]) / math.sqrt(count)
+            return f"draws {min(lag, count - lag)} apart correlate by {found:.3g}; chance stays under {limit / math.sqrt(count):.2g}"
+    return None
+
+
+def dependence(*columns: Tensor, cells: int = 16) -> str | None:
+    """Pearson's test that the tuples fill a grid as the product of their own margins would."""
+    index = torch.zeros(len(columns[0]), dtype=torch.int64)
+    expected = torch.tensor([float(len(index))], dtype=torch.float64)
+    for column in columns:
+        cell = (column * cells).long().clamp_(0, cells - 1)
+        index = index * cells + cell
+        expected = torch.outer(expected, torch.bincount(cell, minlength=cells) / len(cell)).flatten()
+    usable = expected >= 20
+    score = float(((torch.bincount(index, minlength=len(expected)) - expected)[usable] ** 2 / expected[usable]).sum())
+    freedom, x = int(usable.sum()), -math.log(ALPHA_APPROXIMATE)
+    limit = freedom + 2 * math.sqrt(freedom * x) + 2 * x  # Laurent and Massart's tail bound.
+    return (
+        f"{len(columns)}-tuples are not independent: chi-square {score:.0f}, over {limit:.0f}"
+        if score > limit
+        else None
+    )
+
+
+def echoes(values: Array) -> str | None:
+    """Test for draws that equal an earlier one at a short or power-of-two lag, against how often any two are equal."""
+    lags = sorted({3, 5, 6, 7, *(1 << bit for bit in range(len(values).bit_length() - 3))})
+    counts = np.unique(values, return_counts=True)[1].astype(np.float64)
+    chance = (counts * (counts - 1)).sum() / len(values) / (len(values) - 1)
+    for lag in lags:
+        # Disjoint pairs, so that the count is binomial.
+        pairs = values[: len(values) // (2 * lag) * 2 * lag].reshape(-1, 2, lag)
+        equal, total = np.count_nonzero(pairs[:, 0] == pairs[:, 1]), pairs.size // 2
+        if surprise(np.array(equal), total, 0.0, 1.05 * chance + 1e-9) > math.log(len(lags) / ALPHA_APPROXIMATE):
+            return f"{equal} of {total} draws equal the one {lag} before, not about {chance * total:.1f}"
+    return None
+
+
+def repeated_run(values: Array, length: int) -> tuple[int, int] | None:
+    """Two places where the same `length` values, a power of two, stand in a row. Chance gives none from 128 bits up."""
+    digest, width = values.astype(np.uint64), 1
+    while width < length:
+        mixed = digest[:-width] * np.uint64(0x9E3779B97F4A7C15 + 2 * width)
+        mixed ^= mixed >> np.uint64(29)
+        digest, width = mixed + digest[width:], 2 * width
+    ordered = np.sort(digest)
+    for twin in ordered[1:][ordered[1:] == ordered[:-1]][:8]:
+        a, b = np.flatnonzero(digest == twin)[:2]
+        if np.array_equal(values[a : a + length], values[b : b + length]):
+            return int(a), int(b)
+    return None

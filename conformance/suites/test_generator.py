@@ -1,0 +1,168 @@
+"""Random streams: seeding, state and independence, for each sampling method."""
+
+import torch
+
+from conformance.checks.sampling import (
+    Stream,
+    check_each_other,
+    check_no_repeats,
+    check_own_past,
+    check_range,
+    check_same,
+    check_that,
+    sampler_for,
+    shares,
+    stock_recipe,
+)
+from conformance.harness.catalogue import cases, rule
+from conformance.harness.device import Device
+from conformance.inputs.draw import Draw
+from conformance.inputs.grids import BF16, FP16, FP32, grid
+from conformance.programs import sampling
+from conformance.reference import statistics
+
+FILLS = ["uniform_", "normal_", "exponential_"]
+OTHERS = [{"op": "random_", "dtype": torch.int32}, {"op": "multinomial", "dtype": torch.int64}]
+SAMPLERS = [*grid(dtype=[BF16, FP32], op=FILLS), *OTHERS]
+EVERY_DTYPE = [*SAMPLERS, *grid(dtype=FP16, op=FILLS), {"op": "random_", "dtype": torch.int64}]
+BOTH_STREAMS = [row | {"stream": stream} for row in SAMPLERS for stream in ("own", "default")]
+
+
+def size(op: str, draws: int) -> int:
+    """A draw of `multinomial` costs as much as sixteen of the others."""
+    return draws // 8 if op == "multinomial" else draws
+
+
+@rule("random.replay")
+@cases(BOTH_STREAMS, smoke=2)
+@cases(row | {"stream": "own"} for row in EVERY_DTYPE)
+def test_seed_replays(device: Device, draw: Draw, op: str, dtype: torch.dtype, stream: str) -> None:
+    sampler, default = sampler_for(op, dtype), stream == "default"
+    for seed in (draw.seed(), 0, 2**32 - 1):
+        first = Stream(device, sampler, seed, default)
+        # An odd count leaves half of a Box-Muller pair behind, which seeding must clear.
+        expected = [first.draw(count) for count in (1, 4097, 5, 70_001)]
+        for what, again in (("seeded again", first), ("a new generator", Stream(device, sampler, None, default))):
+            again.seed(seed)
+            for draws in expected:
+                check_same(device, "random.replay", draws, again.draw(len(draws)), f"{what} with {seed}")
+
+
+@rule("random.replay")
+@cases(EVERY_DTYPE, smoke=1)
+def test_state_replays(device: Device, draw: Draw, op: str, dtype: torch.dtype) -> None:
+    sampler = sampler_for(op, dtype)
+    source = Stream(device, sampler, draw.seed())
+    for skipped in (0, 1, 70_001):
+        source.draw(skipped)
+        state = source.state()
+        expected = [source.draw(count) for count in (3, 4097)]
+        other = Stream(device, sampler, draw.seed())
+        other.draw(1)
+        for what, again in (("restored", source), ("restored twice", source), ("restored into another", other)):
+            again.restore(state)
+            for draws in expected:
+                check_same(device, "random.replay", draws, again.draw(len(draws)), f"a state {what}")
+
+
+@rule("random.seed-bits")
+@cases(BOTH_STREAMS, smoke=1)
+def test_seed_bits(device: Device, draw: Draw, op: str, dtype: torch.dtype, stream: str) -> None:
+    base = draw.seed()
+    seeds = dict.fromkeys([base, 0, *(base ^ 1 << bit for bit in range(32)), *(1 << bit for bit in range(32))])
+    seen: dict[tuple[float, ...], int] = {}
+    for seed in seeds:
+        draws = Stream(device, sampler_for(op, dtype), seed, stream == "default").draw(64)
+        twin = seen.setdefault(tuple(draws.tolist()), seed)
+        device.check("random.seed-bits", twin == seed, f"seeds {twin:#x} and {seed:#x} give the same stream")
+
+
+@rule("random.independent")
+@cases(EVERY_DTYPE, smoke=1)
+def test_isolation(device: Device, draw: Draw, op: str, dtype: torch.dtype) -> None:
+    """Making, seeding and drawing from one stream must not move another."""
+    sampler, seeds = sampler_for(op, dtype), [draw.seed() for _ in range(3)]
+    alone = [Stream(device, sampler, seed, not number).draw(257, calls=3) for number, seed in enumerate(seeds)]
+    streams = [Stream(device, sampler, seed, not number) for number, seed in enumerate(seeds)]
+    rounds = []
+    for _ in range(3):
+        rounds.append([stream.draw(257) for stream in streams])
+        streams[1].restore(streams[1].state())
+        Stream(device, sampler, draw.seed())
+    for number, name in enumerate(("the default stream", "a generator", "a second generator")):
+        mixed = torch.cat([draws[number] for draws in rounds])
+        check_same(device, "random.independent", alone[number], mixed, f"{name}, once others are in use")
+    streams[1].seed(seeds[1])
+    streams[0].seed(draw.seed())
+    check_same(device, "random.independent", alone[1][:257], streams[1].draw(257), "a generator, after manual_seed")
+
+
+@rule("random.independent")
+@cases(grid(dtype=BF16, op="uniform_", other="next-seed"), smoke=1)
+@cases(row | {"other": other} for row in SAMPLERS for other in ("next-seed", "default"))
+@cases(grid(dtype=FP32, op="uniform_", other="high-bit"))
+def test_streams_differ(device: Device, draw: Draw, op: str, dtype: torch.dtype, other: str) -> None:
+    sampler, seed, count = sampler_for(op, dtype), draw.seed(), size(op, 1 << 18)
+    a = Stream(device, sampler, seed)
+    b = Stream(device, sampler, seed ^ 1 << 31 if other == "high-bit" else seed + 1, other == "default")
+    # Two calls each: a generator that reseeds from a counter runs into its neighbour's stream on the second.
+    check_each_other(device, sampler, a.draw(count // 2, calls=2), b.draw(count // 2, calls=2), "two streams")
+
+
+@rule("random.independent")
+@cases(grid(dtype=[BF16, FP32], op="uniform_"))
+@cases(OTHERS[1:])
+def test_many_seeds(device: Device, op: str, dtype: torch.dtype) -> None:
+    """Requests are seeded 0, 1, 2 and so on, and use the start of their streams."""
+    sampler = sampler_for(op, dtype)
+    source = Stream(device, sampler, 0)
+    starts = [source.seed(seed).draw(64) for seed in range(1024)]
+    check_range(device, sampler, torch.cat(starts))
+    check_no_repeats(device, sampler, starts)
+    check_that(device, "random.independent", statistics.correlation(shares(sampler, torch.cat(starts))))
+    first = shares(sampler, torch.stack(starts)[:, 0])
+    check_that(device, "random.independent", statistics.correlation(first), "first draws of seeds 0 to 1023: ")
+
+
+@rule("random.independent")
+@cases(grid(dtype=BF16, op="uniform_", calls=16), smoke=1)
+@cases(row | {"calls": 2} for row in EVERY_DTYPE)
+@cases(row | {"calls": 1024} for row in SAMPLERS)
+@cases(row | {"calls": 16, "stream": "default"} for row in SAMPLERS)
+@cases(grid(dtype=torch.int64, op="random_", calls=2, params=(0, 6_000_000_000)))
+def test_own_past(
+    device: Device,
+    draw: Draw,
+    op: str,
+    dtype: torch.dtype,
+    calls: int,
+    stream: str = "own",
+    params: tuple[int, int] | None = None,
+) -> None:
+    sampler, count = sampler_for(op, dtype, params), size(op, 1 << 21 if calls == 2 and dtype != FP16 else 1 << 18)
+    # An odd size, since a counter tends to advance by whole blocks.
+    draws = Stream(device, sampler, draw.seed(), stream == "default").draw(count // calls + 1, calls=calls)
+    check_own_past(device, sampler, draws[:count])
+
+
+@rule("random.independent")
+@cases(SAMPLERS)
+def test_small_calls(device: Device, draw: Draw, op: str, dtype: torch.dtype) -> None:
+    """Decoding draws a few values at a time, for ever."""
+    sampler = sampler_for(op, dtype)
+    source = Stream(device, sampler, draw.seed())
+    draws = torch.cat([source.draw(1, calls=256), source.draw(3, calls=1280)])
+    check_range(device, sampler, draws)
+    check_no_repeats(device, sampler, [draws])
+    check_that(device, "random.independent", statistics.correlation(shares(sampler, draws)))
+
+
+@rule("random.stock", "stock_generator")
+@cases(grid(dtype=[BF16, FP32]), smoke=1)
+def test_stock_generator(device: Device, draw: Draw, dtype: torch.dtype) -> None:
+    seed = draw.seed()
+    with stock_recipe(device):
+        first, again, other = device.run(sampling.stock_draws, [seed, seed, seed + 1], dtype)
+    check_range(device, sampler_for("uniform_", dtype), first[0], "random.stock")
+    check_same(device, "random.stock", first, again, "two stock generators with one seed")
+    device.check("random.stock", not torch.equal(first, other), "stock generators with two seeds draw the same")

@@ -1,0 +1,223 @@
+"""What the sampling methods draw: distributions, ends and tails, shapes and views."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+
+import markers
+from conformance.checks.kernel import forgiving
+from conformance.checks.sampling import (
+    Stream,
+    check_distribution,
+    check_no_period,
+    check_no_repeats,
+    check_range,
+    check_that,
+    sampler_for,
+)
+from conformance.harness.catalogue import cases, rule
+from conformance.harness.device import Device
+from conformance.inputs import probabilities
+from conformance.inputs.draw import Draw
+from conformance.inputs.grids import BF16, FLOATS, FP32, VOCABULARY, edges, grid
+from conformance.programs import sampling
+from conformance.reference import statistics
+from conformance.reference.sampling import cdf, distinct_values, limits
+
+FILLS = ["uniform_", "normal_", "exponential_"]
+INT8, INT32, INT64 = torch.int8, torch.int32, torch.int64
+FILLED = [*grid(dtype=FLOATS, op=FILLS), {"dtype": INT32, "op": "random_"}]
+
+
+@rule("random.distribution", also=["random.resolution"])
+@cases(grid(dtype=BF16, op=FILLS, draws=1 << 18), smoke=3)
+@cases(grid(dtype=FLOATS, op=FILLS, draws=1 << 21))
+@cases(grid(dtype=FLOATS, op="uniform_", params=[(-3.0, 5.0), (-0.001, 0.001), (-9000.0, -1000.0)]))
+@cases(grid(dtype=FLOATS, op="normal_", params=[(3.0, 2.0), (-0.05, 0.02), (0.0, 1000.0)]))
+@cases(grid(dtype=[INT8, INT32, INT64], op="random_", params=[(-128, 128), (0, 2), (-3, 4), (5, 6), (-100, 92)]))
+@cases(grid(dtype=torch.uint8, op="random_", params=(0, 256)))
+@cases(grid(dtype=[INT32, INT64], op="random_", params=[(0, 49152), (7, 100_010), (-(2**31), 2**31 - 1)]))
+@cases(grid(dtype=INT64, op="random_", params=[(0, 6_000_000_000), (-(2**40), 2**41)]))
+@cases(row | {"stream": "default"} for row in FILLED)
+def test_distribution(
+    device: Device,
+    draw: Draw,
+    op: str,
+    dtype: torch.dtype,
+    params: Any = None,
+    draws: int = 1 << 19,
+    stream: str = "own",
+) -> None:
+    sampler = sampler_for(op, dtype, params)
+    check_distribution(device, sampler, Stream(device, sampler, draw.seed(), stream == "default").draw(draws))
+
+
+@rule("random.distribution", "random_")
+@cases(grid(dtype=INT8, params=(-128, 128)))
+@cases(grid(dtype=INT32, params=[(-500, 524), (0, 2**30)]))
+@cases(grid(dtype=INT64, params=[(0, 2**34), (2**40, 2**40 + 1024), (0, 2**62)]))
+def test_low_bits(device: Device, draw: Draw, dtype: torch.dtype, params: tuple[int, int]) -> None:
+    """Integers made from floats lose these, and a bad modulus loses the ends."""
+    sampler = sampler_for("random_", dtype, params)
+    draws = Stream(device, sampler, draw.seed()).draw(1 << 18)
+    check_range(device, sampler, draws)
+    classes = min(1024, params[1] - params[0])
+    counts = torch.bincount(draws.long() % classes, minlength=classes).numpy()
+    check_that(device, "random.distribution", statistics.odd_class(counts, np.full(classes, 1 / classes)), "low bits: ")
+
+
+@rule("random.resolution")
+@cases(grid(dtype=FP32, op=FILLS))
+def test_resolution(device: Device, draw: Draw, op: str, dtype: torch.dtype) -> None:
+    draws = Stream(device, sampler_for(op, dtype), draw.seed()).draw(1 << 20)
+    # A right generator has 23 bits or more, and the count varies by a few hundred.
+    found, least = len(np.unique(draws.numpy())), distinct_values(1 << 20, 22)
+    device.check(
+        "random.resolution", found >= least, f"{found} distinct values in 2^20 draws; 22 bits give {least:.0f}"
+    )
+
+
+@rule("random.resolution", also=["random.exponential-ends"])
+@cases(grid(dtype=FP32, op=["normal_", "exponential_"], millions=64))
+@cases(grid(dtype=FP32, op="uniform_", millions=64))
+def test_tails(device: Device, draw: Draw, op: str, dtype: torch.dtype, millions: int) -> None:
+    sampler = sampler_for(op, dtype)
+    x = {
+        "normal_": [-5.0, -4.75, -4.5, -4.25, -4.0, 4.0, 4.25, 4.5, 4.75, 5.0],
+        "exponential_": [1e-6, 4e-6, 1.5e-5, 6e-5, 10.0, 11.0, 12.0, 13.0, 14.0, 15.0],
+        "uniform_": [1e-6, 4e-6, 1.5e-5, 6e-5, 1 - 6e-5, 1 - 1.5e-5, 1 - 4e-6, 1 - 1e-6],
+    }[op]
+    low, high = max(e for e in x if e < 0.5), min(e for e in x if e > 0.5)
+    found = device.run(sampling.outliers, Stream(device, sampler, draw.seed()).generator, sampler, millions, low, high)
+    check_range(device, sampler, found)
+    total, chance = millions << 20, cdf(sampler, torch.tensor(x, dtype=torch.float64)).numpy()
+    below = np.array([int((found < e).sum()) if e < 0.5 else total - int((found >= e).sum()) for e in x])
+    check_that(
+        device,
+        "random.resolution",
+        statistics.odd_interval(np.array(x), below, total, chance - 2**-23, chance + 2**-23),
+    )
+    if op == "exponential_":
+        device.check("random.exponential-ends", found.isfinite().all() and found.all(), f"0 or inf in {total} draws")
+    if op == "uniform_":
+        device.check("random.high", not (found == 1).any(), f"uniform_(0, 1) returned 1 in {total} draws")
+
+
+@rule("random.high", "uniform_")
+@cases(grid(dtype=FLOATS, params=[(0.0, 1.0), (-0.001, 0.001), (96.0, 100.0)]), smoke=1)
+def test_never_high(device: Device, draw: Draw, dtype: torch.dtype, params: tuple[float, float]) -> None:
+    sampler = sampler_for("uniform_", dtype, params)
+    count = int(
+        (Stream(device, sampler, draw.seed()).draw(1 << 21 if dtype == FP32 else 1 << 18) == limits(sampler)[1]).sum()
+    )
+    device.check("random.high", not count, f"uniform_{params} returned its upper limit {count} times")
+
+
+@rule("random.exponential-ends", "exponential_")
+@cases(grid(dtype=FLOATS[:2]), smoke=1)
+def test_exponential_ends(device: Device, draw: Draw, dtype: torch.dtype) -> None:
+    """Samplers divide by these draws, so a 0 picks a token of no probability."""
+    draws = Stream(device, sampler_for("exponential_", dtype), draw.seed()).draw(1 << 20)
+    infinite, zero = int(draws.isinf().sum()), int((draws == 0).sum()) if dtype == BF16 else 0
+    device.check(
+        "random.exponential-ends", not infinite + zero, f"2^20 draws held inf {infinite} times and 0 {zero} times"
+    )
+
+
+@rule("random.in-place", also=["edges.empty"])
+@cases(FILLED, smoke=1)
+def test_shapes(device: Device, draw: Draw, op: str, dtype: torch.dtype) -> None:
+    sampler = sampler_for(op, dtype)
+    generator, drawn = Stream(device, sampler, draw.seed()).generator, []
+    for shape in [(), (0,), (3, 0), (64, 65), (2, 2, 8, 8, 8), (2, 3, 2, 3, 5, 32), *((n,) for n in edges(4097))]:
+        filled, returned, _ = device.run(sampling.fill_view, generator, sampler, shape, None)
+        device.check(
+            "random.in-place", returned, f"for the shape {list(shape)}, the call did not return what it filled"
+        )
+        drawn.append(filled.flatten())
+    check_distribution(device, sampler, torch.cat(drawn))
+    check_no_repeats(device, sampler, [torch.cat(drawn)])
+    # A ragged end is a small share of all draws, so it is judged by itself.
+    check_distribution(device, sampler, Stream(device, sampler, draw.seed()).draw(19, calls=256).view(-1, 19)[:, -3:])
+
+
+@rule("layout.aligned", also=["layout.any"])
+@cases(
+    row | {"layout": layout} for row in FILLED for layout in ("rows", "columns", "transposed", "offset", "unaligned")
+)
+def test_fill_view(device: Device, draw: Draw, op: str, dtype: torch.dtype, layout: str) -> None:
+    sampler, broken = sampler_for(op, dtype), "layout.any" if layout == "unaligned" else "layout.aligned"
+    generator = Stream(device, sampler, draw.seed()).generator
+    with forgiving(broken):
+        filled, returned, guard_intact = device.run(sampling.fill_view, generator, sampler, (67, 121), layout)
+    if not (returned and filled.ge(limits(sampler)[0]).all() and guard_intact):
+        return device.check(broken, False, "the call left part of the view unwritten, or wrote outside it")
+    check_distribution(device, sampler, filled, broken)
+    return check_no_repeats(device, sampler, [filled.flatten()])
+
+
+@rule("random.independent")
+@cases(grid(dtype=BF16, op="uniform_", mib=256), markers.memory(markers.GiB))
+@cases([*grid(dtype=FP32, op=["uniform_", "normal_"], mib=80), *grid(dtype=BF16, op="normal_", mib=80)])
+@cases([*grid(dtype=FP32, op="exponential_", mib=65), *grid(dtype=INT8, op="random_", mib=65, params=(-127, 128))])
+@cases(grid(dtype=BF16, op="uniform_", mib=4100), markers.memory(9 * markers.GiB), depth="full")
+def test_large(device: Device, draw: Draw, op: str, dtype: torch.dtype, mib: int, params: Any = None) -> None:
+    sampler = sampler_for(op, dtype, params)
+    draws = Stream(device, sampler, draw.seed()).draw(mib * markers.MiB // dtype.itemsize + 3)
+    check_range(device, sampler, draws)
+    check_no_period(device, draws)
+    check_distribution(device, sampler, draws[-(1 << 18) :])
+    check_distribution(device, sampler, draws[:: len(draws) >> 18])
+
+
+@rule("random.distribution", "multinomial", also=["random.zero-class"])
+@cases(grid(recipe="skewed", classes=7), smoke=1)
+@cases(grid(recipe="skewed", classes=[2, 33, 129, 1025]))
+@cases(grid(recipe="rare", classes=16))
+@cases(grid(recipe=["long-tail", "flat"], classes=[32000, VOCABULARY]))
+@cases(grid(recipe="skewed", classes=33, stream="default"))
+@cases(grid(recipe="skewed", classes=33, layout=["rows", "columns", "transposed", "steps", "expanded"]))
+def test_multinomial(
+    device: Device, draw: Draw, recipe: str, classes: int, stream: str = "own", layout: str | None = None
+) -> None:
+    elements = 1 << 24 if classes > 2000 else 1 << 18 if layout or (recipe == "skewed" and classes == 7) else 1 << 21
+    probs, kinds = probabilities.batch(draw, recipe, classes, min(elements, 1 << 21) // classes, layout != "expanded")
+    generator = Stream(device, sampler_for("multinomial"), draw.seed(), stream == "default").generator
+    picks = device.run(sampling.choose, generator, probs, layout, math.ceil(elements / probs.numel()))
+    check_picks(device, probs, picks)
+    for kind in range(kinds):
+        p = probs[kind].double().numpy()
+        counts = torch.bincount(picks.view(-1, len(probs))[:, kind::kinds].flatten(), minlength=classes).numpy()
+        check_that(device, "random.distribution", statistics.odd_class(counts, p))
+        x = np.unique(np.linspace(1, classes - 1, 65).astype(int))
+        chance = p.cumsum()[x - 1]
+        found = statistics.odd_interval(x, counts.cumsum()[x - 1], int(counts.sum()), chance - 1e-5, chance + 1e-5)
+        check_that(device, "random.distribution", found)
+        # Narrow floats reach only every few classes of a large vocabulary.
+        residues = np.arange(classes) % 4
+        check_that(
+            device, "random.distribution", statistics.odd_class(np.bincount(residues, counts), np.bincount(residues, p))
+        )
+
+
+@rule("random.zero-class", "multinomial", also=["edges.empty"])
+@cases(grid(classes=129, rows=[512, 0]), smoke=1)
+@cases(grid(classes=[1, 2, 1000, 50257, VOCABULARY], rows=54))
+@cases(grid(classes=4, rows=131072))
+@cases(grid(classes=VOCABULARY, rows=8, calls=56, live=20))
+def test_zero_classes(device: Device, draw: Draw, classes: int, rows: int, calls: int = 1, live: int = 1) -> None:
+    """As after top-k. Noise that is 0 once in 2^24 draws picks a dead class, so the last case makes over 10^8."""
+    probs = probabilities.truncated(draw, classes, rows, live)
+    generator = Stream(device, sampler_for("multinomial"), draw.seed()).generator
+    check_picks(device, probs, device.run(sampling.choose, generator, probs, None, calls))
+
+
+def check_picks(device: Device, probs: torch.Tensor, picks: torch.Tensor) -> None:
+    outside = picks[(picks < 0) | (picks >= probs.shape[1])].tolist()
+    device.check(
+        "random.zero-class", not outside, f"{len(outside)} picks are no class of {probs.shape[1]}: {outside[:5]}"
+    )
+    dead = picks[probs[torch.arange(len(picks)) % max(1, len(probs)), picks] == 0].tolist()
+    device.check("random.zero-class", not dead, f"{len(dead)} of {len(picks)} picks have probability 0: {dead[:5]}")

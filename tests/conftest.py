@@ -1,0 +1,74 @@
+import os
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+from reports import store
+
+ROOT = Path(__file__).resolve().parents[1]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--heavy", metavar="SESSION", help="run only the tests that need this nox session's installs")
+
+
+def pytest_collection_modifyitems(config, items):
+    wanted = config.getoption("heavy")
+    chosen = {item for item in items if next((mark.args[0] for mark in item.iter_markers("heavy")), None) == wanted}
+    config.hook.pytest_deselected(items=[item for item in items if item not in chosen])
+    items[:] = [item for item in items if item in chosen]
+
+
+@dataclass
+class Finished:
+    status: int
+    stdout: str
+    stderr: str
+    directory: Path
+
+    @property
+    def run(self):
+        return store.load(self.directory)
+
+    @property
+    def cases(self):
+        return self.run.cases
+
+
+class Cli:
+    """The `conformance` command as a user calls it, with leases and simulated cards of this test's own."""
+
+    def __init__(self, folder):
+        self.folder, self.runs = folder, 0
+        self.env = {name: value for name, value in os.environ.items() if not name.startswith(("CI", "PYTEST_"))}
+        self.env["CONFORMANCE_LEASE_DIR"] = str(folder / "leases")
+        self.env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+
+    def start(self, *words, **env):
+        command = [sys.executable, "-m", "conformance", *map(str, words)]
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "stdin": subprocess.DEVNULL}
+        return subprocess.Popen(
+            command, cwd=self.folder, env=self.env | env, text=True, start_new_session=True, **pipes
+        )
+
+    def __call__(self, *words, directory=None, **env):
+        process = self.start(*words, **env)
+        try:
+            stdout, stderr = process.communicate(timeout=600)
+        finally:
+            process.kill()
+        return Finished(process.returncode, stdout, stderr, directory)
+
+    def run(self, *words, **env):
+        """`conformance run` into a new directory. Keywords are environment variables."""
+        self.runs += 1
+        directory = self.folder / f"run{self.runs}"
+        return self("run", "--out", directory, *words, directory=directory, **env)
+
+
+@pytest.fixture
+def cli(tmp_path):
+    return Cli(tmp_path)
