@@ -51,4 +51,9 @@ RULES = {
     "sharing.survive": Rule("MUST", "one process's death leaves its neighbour working"),
     "sharing.refuse": Rule("MUST", "an exclusive card refuses a second process promptly, and the first is unharmed"),
     "sharing.memory": Rule("MUST", "a process's own memory is told apart from its neighbour's"),
+    "collectives.sum": Rule("MUST", "all-reduce and reduce-scatter are within the bound for sums in the storage type"),
+    "collectives.copy": Rule("MUST", "all-gather and broadcast deliver each rank's bits to the right place"),
+    "collectives.agree": Rule("SHOULD", "all-reduce gives every rank the same bits"),
+    "collectives.order": Rule("MUST", "collectives and kernels that are queued back to back run in order"),
+    "collectives.dead-rank": Rule("MUST", "a dead rank gives its peers a timely error, never a result or a hang"),
 }

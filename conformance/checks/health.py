@@ -21,9 +21,13 @@ from conformance.programs import kernels, lifecycle
 PROMPT_SECONDS = 15.0
 
 
+def narrow_dtype(lab: Lab) -> torch.dtype:
+    """The dtype that an engine would serve in."""
+    return next(t for t in (torch.bfloat16, torch.float16, torch.float32) if str(t)[6:] in lab.traits.dtypes)
+
+
 def workload(lab: Lab, draw: Draw) -> Call:
-    dtype = next(t for t in (torch.bfloat16, torch.float16, torch.float32) if str(t)[6:] in lab.traits.dtypes)
-    return matmul.linear(draw, dtype, "owned", m=64, k=1024)
+    return matmul.linear(draw, narrow_dtype(lab), "owned", m=64, k=1024)
 
 
 def check_result(call: Call, result: torch.Tensor, rule: str, who: str) -> None:

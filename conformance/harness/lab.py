@@ -1,14 +1,60 @@
 """The `lab` that a test gets when it needs whole cards: it starts its own processes, and all end with the case."""
 
+import select
+import time
+import uuid
 from collections.abc import Sequence
+from typing import Any
 
-from backends.spec import Card, Traits
+from backends.spec import CAPABILITIES, Card, Traits, Unsupported
 from conformance.harness import server
 from conformance.harness.bench import Bench, acquire, patiently
-from conformance.harness.device import Device
+from conformance.harness.device import Device, Program
 from conformance.harness.process import Process
 from conformance.harness.survey import Site
 from conformance.harness.verdict import DeviceFault, Verdict
+
+
+def rank_environments(backend: server.Watched, cards: list[Card]) -> list[dict[str, str]]:
+    return [backend.rank_environment(cards, rank) for rank in range(len(cards))]
+
+
+def join(backend: server.Watched, rank: int, world: int, store: str, seconds: float) -> None:
+    backend.join(rank, world, store, seconds)
+
+
+def together(
+    devices: Sequence[Device], program: Program, each: Sequence[Sequence[Any]], allowance: float | None = None
+) -> list[Any]:
+    """Run a program in every rank, each with its own arguments, and give the results in rank order.
+
+    The first rank to go wrong ends them all, since its peers would only wait for it and then take the blame.
+    """
+    waiting = {device.process.wire.connection: device for device in devices}
+    results = {}
+    try:
+        for device, args in zip(devices, each, strict=True):
+            device.submit(program, *args, allowance=allowance)
+        while waiting:
+            start = time.monotonic()
+            seconds = min(device.seconds_left for device in waiting.values()) if allowance is None else allowance
+            ready = select.select(list(waiting), [], [], max(0.0, seconds))[0] or list(waiting)
+            for device in waiting.values() if allowance is None else ():
+                device.seconds_left -= time.monotonic() - start
+            device = waiting.pop(ready[0])
+            results[device] = device.result()
+    except Exception as ending:
+        try:
+            if isinstance(ending, DeviceFault) and ending.status == "error":
+                # A peer's death reaches the others as a mere error, and sometimes first.
+                for device in waiting.values():
+                    if device.process.wait(0.05):
+                        device.result()
+        finally:
+            for device in devices:
+                device.process.kill()
+        raise
+    return [results[device] for device in devices]
 
 
 class Lab:
@@ -55,6 +101,41 @@ class Lab:
             return devices
 
         return patiently(self.site, attempt)
+
+    def open_group(self, world: int, *, seconds: float | None = None, loose: bool = False) -> list[Device]:
+        """The ranks of a new group, on `group_cards(world)`. For use under `markers.devices(1)`, with `together`.
+
+        A collective gives up on a peer after `seconds`. A `loose` group of one is no group, and joins nothing.
+        """
+        cards = self.group_cards(world)
+        if loose and world == 1:
+            return [self.open(cards[0])]
+        if "collectives" not in self.traits.capabilities:
+            raise Unsupported(f"on {self.traits.name} {CAPABILITIES['collectives']}")
+        if self.site.is_host:
+            devices = self.open_all([({}, self.card.index)] * world)
+        else:
+            asked = self.spawn()
+            environments = asked.run(rank_environments, cards)
+            asked.process.kill()
+            devices = self.open_all(
+                [(env, rank if env else cards[rank].index) for rank, env in enumerate(environments)]
+            )
+        store = str(self.bench.scratch / f"group-{uuid.uuid4().hex}")
+        each = [(rank, world, store, seconds or self.seconds) for rank in range(world)]
+        together(devices, join, each, self.site.acquire_seconds)
+        return devices
+
+    def group_cards(self, world: int) -> list[Card]:
+        """Each rank's card. The host carries any number of ranks."""
+        if self.site.is_host:
+            return [self.card] * world
+        if world > len(self.cards):
+            raise Unsupported(
+                f"needs {world} cards and this run has {len(self.cards)}: widen --devices, or use a larger machine"
+            )
+        # Where ids are numbers, neighbours in that order are the subsets that vendors support.
+        return sorted(self.cards, key=lambda card: int(card.id) if card.id.isdecimal() else 0)[:world]
 
     def pinned(self, card: Card) -> tuple[dict[str, str], int]:
         """The variables for a process that is to hold this card, and the index that it has under them."""

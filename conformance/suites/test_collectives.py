@@ -1,0 +1,67 @@
+"""All-reduce, all-gather, reduce-scatter and broadcast. A group is slow to start, so each case does much in one."""
+
+import time
+
+import torch
+
+import markers
+from conformance.checks.collectives import judge_all, judge_order
+from conformance.checks.health import narrow_dtype
+from conformance.harness.catalogue import cases, rule
+from conformance.harness.lab import Lab, together
+from conformance.harness.verdict import DeviceFault, Violation
+from conformance.inputs.draw import Draw
+from conformance.programs import collectives
+
+#: Processes that stand for `all` the cards on the host, which is one device. Not a power of two.
+HOST_RANKS = 3
+#: How long a rank is told to wait for a peer. It has the rest of the case's time to act on that.
+PATIENCE_SECONDS = 30.0
+DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.int32)
+
+
+def world_of(lab: Lab, ranks: int | str) -> int:
+    """The size of a group, whose cards go in the notes: a case is recorded for all that it leases."""
+    world = ranks if isinstance(ranks, int) else HOST_RANKS if lab.site.is_host else max(2, len(lab.cards))
+    lab.verdict.notes["cards"] = ",".join(str(card.index) for card in lab.group_cards(world))
+    return world
+
+
+@rule("collectives.sum", also=["collectives.copy", "collectives.agree", "collectives.order"])
+@markers.capability("collectives")
+@markers.devices(1)
+@cases([{"ranks": 2, "mib": 1}, {"ranks": "all", "mib": 8}], smoke=1)
+@cases([{"ranks": "all", "mib": 256}], markers.memory(2 * markers.GiB), depth="full")
+def test_exchange(lab: Lab, draw: Draw, ranks: int | str, mib: int) -> None:
+    """Libraries change algorithm with the size: one element, a ragged few, a decode step, and then a prefill."""
+    group = lab.open_group(world_of(lab, ranks))
+    for dtype in (dtype for dtype in DTYPES if str(dtype).removeprefix("torch.") in lab.traits.dtypes):
+        for rows, width in ((1, 1), (3, 1021), (2, 8192)):
+            judge_all(lab, group, draw, dtype, rows, width)
+    dtype = narrow_dtype(lab)
+    judge_all(lab, group, draw, dtype, mib * markers.MiB // (4096 * dtype.itemsize * len(group)) + 1, 4096)
+    judge_order(group, draw, dtype)
+
+
+@rule("collectives.dead-rank", "all_reduce")
+@markers.capability("collectives")
+@markers.devices(1)
+@cases()
+def test_dead_rank(lab: Lab) -> None:
+    """A watchdog that ends the process counts as an error: an engine's supervisor sees either."""
+    patience = min(PATIENCE_SECONDS, lab.seconds / 4)
+    survivor, victim = group = lab.open_group(world_of(lab, 2), seconds=patience)
+    together(group, collectives.meet, [(), ()])
+    victim.process.kill()
+    start = time.monotonic()
+    try:
+        survivor.run(collectives.meet)
+    except DeviceFault as fault:
+        waited = f"{time.monotonic() - start:.1f} s"
+        lab.verdict.notes["error"] = f"after {waited}: {str(fault)[:300]}"
+        message = f"told to wait {patience:g} s for a dead peer, a rank was still waiting after {waited}"
+        lab.check("collectives.dead-rank", fault.status != "timeout", message)
+    else:
+        raise Violation("collectives.dead-rank", "an all-reduce with a dead rank gave a result")
+    finally:
+        survivor.process.kill()
