@@ -1,6 +1,6 @@
 """A lab machine's night: doctor, the suites, sign-off against the promoted baseline, and the matrix.
 
-Run it with a Python that has the suite installed. docs/lab.md describes the state directory.
+`ci/nightly` runs it with a Python that has the suite. docs/lab.md describes the state directory.
 """
 
 import argparse
@@ -117,7 +117,9 @@ def examine(args: argparse.Namespace, night: Path) -> dict[str, Exit]:
             found[f"doctor {name}"] = steps.run("doctor", option, log=night / "doctor.log")
     status = Exit.INCOMPLETE
     if not steps.stopped:
-        status = steps.run("run", *backends, "--require", "--out", run, *args.rest, log=night / "run.log")
+        status = steps.run(
+            "run", *backends, "--all-modes", "--require", "--out", run, *args.rest, log=night / "run.log"
+        )
     if not readable(run):
         return found | {"run": status or Exit.INCOMPLETE}
     if not (run / store.RESULTS).exists():

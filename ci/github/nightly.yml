@@ -24,12 +24,10 @@ jobs:
       - uses: actions/checkout@v4
         with:
           persist-credentials: false
-      - name: Install the suite beside the vendor's torch
-        run: ci/nox -s "conformance-$BACKEND" --install-only
       # `exec`, so that a cancelled job's signal reaches the script. The state outlives the workspace.
       - name: Run the night
         run: >-
-          exec ".nox/conformance-$BACKEND/bin/python" ci/nightly.py run --backend "$BACKEND"
+          exec ci/nightly run --backend "$BACKEND"
           --state "$HOME/accel-conformance/$BACKEND" --export "$RUNNER_TEMP/night"
       - name: Write the job summary
         if: always()

@@ -26,12 +26,7 @@ spec:
             - name: nightly
               image: accel-conformance:cuda
               # Not `command`: the vendor's entry point sets up its environment.
-              args:
-                - /opt/accel-conformance/.nox/conformance-cuda/bin/python
-                - /opt/accel-conformance/ci/nightly.py
-                - run
-                - --state=/state
-                - --backend=cuda
+              args: [/opt/accel-conformance/ci/nightly, run, --state=/state, --backend=cuda]
               resources:
                 limits:
                   nvidia.com/gpu: 8

@@ -26,12 +26,7 @@ spec:
             - name: nightly
               image: accel-conformance:hpu
               # Not `command`: the vendor's entry point sets up its environment.
-              args:
-                - /opt/accel-conformance/.nox/conformance-hpu/bin/python
-                - /opt/accel-conformance/ci/nightly.py
-                - run
-                - --state=/state
-                - --backend=hpu
+              args: [/opt/accel-conformance/ci/nightly, run, --state=/state, --backend=hpu]
               securityContext:
                 capabilities:
                   add: [SYS_NICE]

@@ -27,12 +27,7 @@ spec:
             - name: nightly
               image: accel-conformance:npu
               # Not `command`: the vendor's entry point sets up its environment.
-              args:
-                - /opt/accel-conformance/.nox/conformance-npu/bin/python
-                - /opt/accel-conformance/ci/nightly.py
-                - run
-                - --state=/state
-                - --backend=npu
+              args: [/opt/accel-conformance/ci/nightly, run, --state=/state, --backend=npu]
               resources:
                 limits:
                   huawei.com/Ascend910: 8

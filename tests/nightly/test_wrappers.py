@@ -15,7 +15,7 @@ RESOURCES = {"cuda": "nvidia.com/gpu", "hpu": "habana.ai/gaudi", "npu": "huawei.
 
 
 def parsed(words):
-    (script,) = [index for index, word in enumerate(words) if word.endswith("ci/nightly.py")]
+    (script,) = [index for index, word in enumerate(words) if word.endswith("ci/nightly")]
     return nightly.parser().parse_args(words[script + 1 :])
 
 
