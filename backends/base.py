@@ -1,7 +1,10 @@
 """The base class: any torch device, through `torch.<device_type>`."""
 
+import pickle
 from collections.abc import Sequence
 from importlib.util import find_spec
+from multiprocessing import current_process
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
@@ -103,6 +106,7 @@ class Backend(TorchKernels, TorchCollectives):
         capabilities = {"shared", "e4m3-448"}
         capabilities |= {"visibility"} if self.visibility_variable else set()
         capabilities |= {"collectives"} if self.collective_library else set()
+        capabilities |= {"ipc"} if self.device.type == "cpu" else set()
         try:
             total = self.memory().total
         except Unsupported:
@@ -116,6 +120,20 @@ class Backend(TorchKernels, TorchCollectives):
             raise Unsupported(f"torch.{self.device_type} has no mem_get_info")
         free, total = self.runtime.mem_get_info(self.device.index)
         return Memory(self.runtime.memory_allocated(self.device.index), free, total)
+
+    def reserve(self, size: int) -> torch.Tensor:
+        """This many bytes on the card, never written, and with no copy on the host."""
+        return torch.empty(size, dtype=torch.uint8, device=self.device)
+
+    def share(self, t: torch.Tensor) -> bytes:
+        """A handle for one `attach` in another process, made as `torch.multiprocessing` makes it."""
+        return pickle.dumps((bytes(current_process().authkey), bytes(ForkingPickler.dumps(t))))
+
+    def attach(self, handle: bytes) -> torch.Tensor:
+        """The memory behind another process's `share`."""
+        current_process().authkey, reduced = pickle.loads(handle)
+        t: torch.Tensor = pickle.loads(reduced)
+        return t
 
     def release_cache(self) -> None:
         """Hand freed blocks back to the card, where the allocator keeps any."""

@@ -1,17 +1,32 @@
-"""The `sim` and `sim-exclusive` backends."""
+"""The `sim` and `sim-exclusive` backends. Each fault words its error as the stack in the field did."""
 
+import math
+import multiprocessing
 import os
+import signal
+import sys
 import weakref
 from dataclasses import replace
 
+import torch
 from torch import Tensor
 
 from backends.cpu import CpuBackend
-from backends.sim.card import Holding
+from backends.sim import card as sim
 from backends.sim.config import IDS, Machine
-from backends.spec import Card, Memory, Traits
+from backends.spec import Card, Finding, Memory, Reading, Traits
 
 NAME = "simulated card"
+#: A matmul over this many tokens draws the card's limit.
+FULL_TOKENS = 8192
+#: Under `power-supply-trip`, the supplies carry this share of what all cards draw at their limit.
+SUPPLY_SHARE = 0.7
+
+
+def ways() -> set[str]:
+    """How this process came to be."""
+    found = {"process", "spawn"} if multiprocessing.parent_process() else {"process"}
+    return found | {"ray"} if "ray" in sys.modules and sys.modules["ray"].is_initialized() else found
 
 
 class SimBackend(CpuBackend):
@@ -23,40 +38,107 @@ class SimBackend(CpuBackend):
     is_host = False
     exclusive = False
     release_seconds = 2.0
+    acquire_seconds = 120.0
+    #: The first kernel that has failed since the last synchronize.
+    failed_kernel = ""
+    #: The simulated host's boot, as it was when this process joined a group.
+    boot: float | None = None
 
     @classmethod
     def traces(cls) -> list[str]:
         return ["the simulator is configured with cards"] if Machine.read().cards else []
 
+    @property
+    def machine(self) -> Machine:
+        return Machine.read()
+
     def cards(self) -> list[Card]:
-        fitted = IDS[: Machine.read().cards]
+        fitted = IDS[: self.machine.cards]
         visible = os.environ.get("SIM_VISIBLE_DEVICES", ",".join(fitted)).split(",")
         return [Card(index, card_id, NAME) for index, card_id in enumerate(i for i in visible if i in fitted)]
 
     def stack(self) -> dict[str, str]:
         return {"driver": "simulated", "mode": "exclusive" if self.exclusive else "shared"}
 
+    def preflight(self) -> list[Finding]:
+        if "npu-kernels-missing" not in self.machine.fault:
+            return []
+        from backends.diagnosis import finding
+
+        return [finding("npu-kernels-missing", f"no installed kernels package serves the {NAME}")]
+
     def acquire(self, index: int) -> None:
-        cards = self.cards()
+        cards, machine = self.cards(), self.machine
         if not 0 <= index < len(cards):
             raise RuntimeError(f"sim: invalid device index {index}: {len(cards)} cards are visible")
-        self.holding = Holding(cards[index].id, Machine.read().memory << 20, self.exclusive)
+        if "hpu-acquire-failed" in machine.fault and ways() & set(machine.way):
+            raise RuntimeError("synStatus=26 [Generic failure] Device acquire failed.")
+        self.holding = sim.Holding(cards[index].id, machine.memory << 20, self.exclusive, machine.delay)
 
     def held(self) -> str:
         return self.holding.id
 
     def traits(self) -> Traits:
         traits = super().traits()
-        return replace(traits, capabilities=traits.capabilities ^ {"shared", "exclusive"}) if self.exclusive else traits
+        if self.exclusive:
+            return replace(traits, capabilities=traits.capabilities - {"shared", "ipc"} | {"exclusive"})
+        return traits
 
     def memory(self) -> Memory:
-        return Memory(self.holding.own, self.holding.total - self.holding.used(), self.holding.total)
+        used = sim.used(self.holding.id)
+        own = used if "memory-charged-to-neighbour" in self.machine.fault else self.holding.account.memory
+        return Memory(own, self.holding.total - used, self.holding.total)
+
+    def telemetry(self, card: Card) -> Reading:
+        watts = sim.watts(card.id)
+        counters = dict.fromkeys(("brake_count", "ecc_corrected", "ecc_uncorrected", "errors"), 0)
+        memory = sim.used(card.id), self.machine.memory << 20
+        return Reading(watts, sim.LIMIT_WATTS, 25 + watts / 7, *memory, False, **counters)
 
     def to_device(self, t: Tensor) -> Tensor:
         self.holding.book(t.nbytes)
-        copy = super().to_device(t)
-        weakref.finalize(copy.untyped_storage(), self.holding.book, -t.nbytes)
-        return copy
+        return self.until_freed(super().to_device(t))
+
+    def reserve(self, size: int) -> Tensor:
+        self.holding.book(size)
+        return self.until_freed(super().reserve(size))
+
+    def until_freed(self, t: Tensor) -> Tensor:
+        weakref.finalize(t.untyped_storage(), self.holding.book, -t.nbytes)
+        return t
+
+    def stock_generator(self) -> torch.Generator:
+        if "no-device-generator" in self.machine.fault:
+            raise RuntimeError("Device type SIM is not supported for torch.Generator() api.")
+        return super().stock_generator()
+
+    def ran(self, kernel: str, *, fused: bool) -> None:
+        super().ran(kernel, fused=fused)
+        if "npu-kernels-missing" in self.machine.fault:
+            self.failed_kernel = self.failed_kernel or kernel
+
+    def synchronize(self) -> None:
+        kernel, self.failed_kernel = self.failed_kernel, ""
+        if kernel:
+            raise RuntimeError(
+                f"call {kernel} failed, detail:EZ1001: [PID: {os.getpid()}] Get path and read "
+                "binary_info_config.json failed, please check if the opp_kernel package is installed!"
+            )
+
+    def join(self, rank: int, world: int, store: str, seconds: float) -> None:
+        super().join(rank, world, store, seconds)
+        self.boot = sim.boot()
+
+    def linear(self, x: Tensor, weight: Tensor) -> Tensor:
+        self.holding.work(min(1.0, math.sqrt(math.prod(x.shape[:-1]) / FULL_TOKENS)))
+        # Only cards that work in step trip the supplies, so that no other area does by chance.
+        if self.boot is not None and "power-supply-trip" in self.machine.fault:
+            fitted = IDS[: self.machine.cards]
+            if sum(map(sim.watts, fitted)) > SUPPLY_SHARE * len(fitted) * sim.LIMIT_WATTS:
+                sim.lose_power()
+            if sim.boot() != self.boot:
+                os.kill(os.getpid(), signal.SIGKILL)
+        return super().linear(x, weight)
 
 
 class ExclusiveSimBackend(SimBackend):
