@@ -125,6 +125,7 @@ def serve() -> None:
     """The child. It saves its answer before each stage, so that a crash leaves the stage's name behind."""
     folder, stage, name = Path(sys.argv[2]), sys.argv[3], sys.argv[4]
     answer: dict[str, Any] = {"stage": stage}
+    signal.alarm(int(2 * SECONDS))  # In case the parent is killed while this process hangs.
 
     def note(**facts: object) -> None:
         answer.update(facts)

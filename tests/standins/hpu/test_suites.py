@@ -70,12 +70,12 @@ def test_an_old_release_in_lazy_mode_fails_only_for_want_of_a_generator(run):
     assert record["stack"]["backends"]["hpu-lazy"]["versions"]["mode"] == "lazy"
 
 
-def test_cards_are_pinned_by_module_id_and_held_by_one_process(run):
+def test_cards_are_pinned_by_module_id_held_by_one_process_and_joined_by_hccl(run):
     wanted = ["acquire/preflight", "acquire/identity/*", "acquire/release/after=sigkill", "acquire/start_together"]
-    wanted.append("sharing/second_is_refused")
+    wanted += ["sharing/second_is_refused", "collectives/exchange/ranks=2,mib=1"]
     record = run(Server(modules=(5, 2)), "--backend", "hpu-lazy", *each("--case", wanted))
     assert {case["status"] for case in record["cases"]} == {"passed"}
-    assert len(passed(record)) == 6
+    assert len(passed(record)) == 7
     assert [card["id"] for card in record["stack"]["backends"]["hpu-lazy"]["cards"]] == ["2", "5"]
 
 
