@@ -56,4 +56,9 @@ RULES = {
     "collectives.agree": Rule("SHOULD", "all-reduce gives every rank the same bits"),
     "collectives.order": Rule("MUST", "collectives and kernels that are queued back to back run in order"),
     "collectives.dead-rank": Rule("MUST", "a dead rank gives its peers a timely error, never a result or a hang"),
+    "model.logits": Rule("MUST", "a decoder whose ops are queued with no wait gives the reference's logits"),
+    "model.agreement": Rule("MUST", "chunked prefill and decode give the logits of one-shot prefill"),
+    "model.drift": Rule("SHOULD", "the errors of a decoder's ops add up to no more than rounding explains"),
+    "model.lookup": Rule("MUST", "rows looked up in an embedding or a cache keep their bits"),
+    "model.fit": Rule("SHOULD", "the weights of the model that --model names fit in memory"),
 }

@@ -16,6 +16,7 @@ from conformance.harness.lease import is_leased
 from conformance.harness.nursery import Nursery
 from conformance.harness.scheduler import CardScheduling
 from conformance.harness.setting import Plan, Setting
+from conformance.models.answer import answers
 from reports import journal, terminal, text, views
 from reports.outcome import Exit, exit_status
 from reports.record import Case, Run, Settings
@@ -147,6 +148,7 @@ class Controller:
             self.run.cases = [row for rows in self.plan.rows.values() for row in rows]
         self.run.finished = None if self.cut_short else now()
         self.cut_short = True  # A signal from here on must not tear the record.
+        self.run.answers = answers(self.setting.options.target, self.run)
         try:
             views.write_run(self.run, self.directory)
         except OSError as error:

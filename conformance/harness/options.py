@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, fields
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+from conformance.models.config import Model
 from reports.record import AREAS, DEPTHS, Depth
 
 PREFIX = "conformance_"
@@ -27,6 +28,7 @@ class Options:
     out: Path | None = None
     model: str | None = None
     tp: int = 1
+    target: Model | None = None  #: What `model` and `tp` describe, once the controller has read it.
     power_budget: float | None = None
 
     @classmethod

@@ -1,5 +1,7 @@
 """The pytest plugin that conftest.py loads: it reads the options and gives this process its role."""
 
+from dataclasses import replace
+
 import pytest
 
 import markers
@@ -10,6 +12,7 @@ from conformance.harness.options import Options, declare
 from conformance.harness.setting import Setting
 from conformance.harness.survey import survey
 from conformance.harness.verdict import HostFault
+from conformance.models import source
 from reports.outcome import UsageError
 from reports.record import AREAS, DEPTHS
 
@@ -29,6 +32,7 @@ def settle(config: pytest.Config) -> tuple[Setting, Nursery]:
         config.add_cleanup(nursery.close)
         try:
             provenance.refuse_used(options.out)
+            options = replace(options, target=source.load(options.model, options.tp))
             sites = survey(nursery.scratch, options)
             setting = Setting(options, sites, nursery.scratch, provenance.stack_of(sites))
             if not config.option.collectonly:

@@ -1,0 +1,1 @@
+"""`--model`: from a config.json to cases and an answer. Nothing here imports torch."""

@@ -1,0 +1,88 @@
+"""What a run says about the model that `--model` named."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+from conformance.models.config import Model
+from conformance.models.plan import context, plan
+from reports.record import FAILURES, Case, Run
+from reports.text import line
+
+PREFIX = "model/rank_"
+#: Notes by which a case tells the answer the op that stopped it, or that it was the machine's size and no op.
+OP, TOO_SMALL = "first wrong op", "machine too small"
+
+
+def test_of(case: Case) -> str:
+    return case.id.removeprefix(PREFIX).partition("/")[0]
+
+
+def subject(case: Case) -> str:
+    return case.notes.get(OP) or case.op or (test_of(case) if case.id.startswith(PREFIX) else case.area)
+
+
+def by_subject(cases: Iterable[Case]) -> dict[str, Case]:
+    """The first case for each op, with those of a single op before the decoder's."""
+    found: dict[str, Case] = {}
+    for case in sorted(cases, key=lambda case: (not case.op, case.id)):
+        found.setdefault(subject(case), case)
+    return found
+
+
+def explained(first: dict[str, Case]) -> list[str]:
+    """A line for each thing that went wrong: a card that cannot be had stops every op in the same words."""
+    ops: dict[str, list[str]] = {}
+    for op, case in first.items():
+        ops.setdefault(f"{case.status}: {line(case.message)}", []).append(op)
+    return [f"{', '.join(names)}: {what} ({first[names[0]].id})" for what, names in ops.items()]
+
+
+def reservations(model: Model, run: Run, backend: str, own: list[Case], others: list[Case]) -> list[str]:
+    found = [f"not tested: {need}" for need in model.untested]
+    found += dict.fromkeys(f"{TOO_SMALL}: {case.message}" for case in own if TOO_SMALL in case.notes)
+    dtypes = {"", model.dtype, *(scheme.dtype for scheme in model.quantization.schemes)}
+    unused = {"attention", "scaled_matmul", "cast", "swiglu", "rms_norm"} - {case.op for case in own}
+    related = [case for case in others if case.status in FAILURES and case.dtype in dtypes and case.op not in unused]
+    if related:
+        found.append(f"other cases of this run fail in what it relies on: {', '.join(by_subject(related))}")
+    if run.stack.backends[backend].simulated or any(case.simulated for case in own):
+        found.append("the backend is simulated, so this says nothing of any hardware")
+    return found + [f"the run is incomplete: {problem}" for problem in run.problems]
+
+
+def conclude(model: Model, run: Run, backend: str) -> tuple[str, list[str]]:
+    """The verdict, and the lines that explain it."""
+    if run.stack.backends[backend].state == "absent":
+        return "no answer, because the hardware is absent", []
+    cases = [case for case in run.cases if case.backend == backend]
+    own = [case for case in cases if case.id.startswith(PREFIX)]
+    blocking = by_subject(c for c in own if c.status in (*FAILURES, "unsupported") and TOO_SMALL not in c.notes)
+    reduced = by_subject(case for case in own if case.status == "degraded")
+    lines = explained(reduced | blocking)
+    # A case has to have run on every card.
+    lost = {case.id: case for case in own if case.status in ("not-run", "skipped")}
+    ran = Counter({case.id: test_of(case) for case in own if case.id not in lost}.values())
+    if missing := [test for test, rows in plan(model).items() if ran[test] < len(rows)]:
+        why = next((f"not run ({case.message})" for case in lost.values()), "not selected")
+        lines.append(f"cases of {', '.join(missing)} were {why}")
+    doubts = reservations(model, run, backend, own, [case for case in cases if not case.id.startswith(PREFIX)])
+    if blocking:
+        verdict = f"blocked by {', '.join(blocking)}"
+    elif missing:
+        verdict = "no answer, because some of its cases did not run"
+    else:
+        verdict = "works" + " with reduced precision" * bool(reduced) + " as far as tested, but:" * bool(doubts)
+    return verdict, lines + doubts
+
+
+def answers(model: Model | None, run: Run) -> list[str]:
+    """One text for each backend."""
+    if model is None:
+        return []
+    dtypes = dict.fromkeys([model.dtype, *(scheme.dtype for scheme in model.quantization.schemes)])
+    scope = f"{line(model.name, 200)} ({' with '.join(dtypes)}, tp {model.tp}, context up to {context(model)})"
+    texts = []
+    for backend in run.stack.backends:
+        verdict, lines = conclude(model, run, backend)
+        texts.append("\n  - ".join([f"{scope} on {backend}: {verdict}", *(line(text, 600) for text in lines)]))
+    return texts
