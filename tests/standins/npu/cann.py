@@ -15,7 +15,7 @@ LOOKED_UP = """
     aclrtSetDeviceSatMode aclrtSetStreamOverflowSwitch aclrtSetStreamFailureMode aclrtSetOpExecuteTimeOut
     aclrtSetOpWaitTimeout aclrtSynchronizeDevice aclrtSynchronizeDeviceWithTimeout aclrtSynchronizeStreamWithTimeout
     aclrtSetSysParamOpt aclrtCtxSetSysParamOpt aclSetCompileopt aclCreateTensor aclDestroyTensor
-    aclnnSwiGluGetWorkspaceSize aclnnRmsNormGetWorkspaceSize aclrtDestroyStreamForce
+    aclnnSwiGluGetWorkspaceSize aclrtDestroyStreamForce
 """
 
 
@@ -42,7 +42,7 @@ def build_libraries(folder):
 
 
 def install(root, libraries, soc="Ascend910B3", kernels="ascend910b", devices=2, toolkit="9.1.0"):
-    """Lay out a host under `root`, and return the environment in which a process finds it."""
+    """Lay out a host under `root`, and return the variables under which a process finds it."""
     config = f"{HOME}/opp/built-in/op_impl/ai_core/tbe/kernel/config/{kernels}/ops_nn/binary_info_config.json"
     nodes = ["davinci_manager", "devmm_svm", "hisi_hdc", *(f"davinci{number}" for number in range(devices))]
     files = {
@@ -56,8 +56,7 @@ def install(root, libraries, soc="Ascend910B3", kernels="ascend910b", devices=2,
         file = root / name.lstrip("/")
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_text(text)
-    inherited = {name: value for name, value in os.environ.items() if not name.startswith("ASCEND_")}
-    return inherited | {
+    return {
         "CONFORMANCE_STAND_IN": str(root),
         "NPU_STAND_IN_SOC": soc,
         "NPU_STAND_IN_DEVICES": str(devices),

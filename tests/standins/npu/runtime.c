@@ -130,6 +130,7 @@ int aclrtMemcpyAsync(void *to, size_t room, const void *from, size_t size) { ret
 int aclrtCreateStream(void **stream) { *stream = malloc(1); return 0; }
 int aclrtCreateStreamWithConfig(void **stream) { return aclrtCreateStream(stream); }
 int aclrtCreateEventExWithFlag(void **event) { return aclrtCreateStream(event); }
+int aclrtCreateEventWithFlag(void **event) { return aclrtCreateStream(event); }
 int aclrtQueryEventStatus(void *event, int *complete) { *complete = 1; return 0; }
 int aclGetDeviceCapability(uint32_t user, int what, int64_t *value) { *value = 1; return 0; }
 int aclrtGetSysParamOpt(int option, int64_t *value) { *value = 0; return 0; }
@@ -140,11 +141,9 @@ int aclopCompileAndExecute(void) { return 500001; }
 
 /* What a launch says when the kernel package is for another chip. It runs on the wheel's queue thread, and the pause
  * lets the call that queued it return first. */
-static int no_kernels(void) {
+int aclnnSwiGlu(void) {
     usleep(50000);
     recent_error = "EZ1001: Get path and read binary_info_config.json failed, "
                    "please check if the opp_kernel package is installed!";
     return NO_KERNELS;
 }
-int aclnnSwiGlu(void) { return no_kernels(); }
-int aclnnRmsNorm(void) { return no_kernels(); }

@@ -111,7 +111,7 @@ def quant_matmul(a):
     need(a.scale.dtype == torch.float32 and a.scale.shape in ((1,), a.x2.shape[1:]), "scale is float32 [1] or [N]")
     dtype = SCALAR_TYPES.get(a.output_dtype or 1)
     need(dtype is not None, "output_dtype is int8, int32, float16 or bfloat16")
-    out = torch._int_mm(a.x1.contiguous(), a.x2.contiguous()).float() * a.scale
+    out = (a.x1.double() @ a.x2.double()).float() * a.scale  # Exact, like an int32 sum.
     if a.pertoken_scale is not None:
         need(a.pertoken_scale.dtype == torch.float32 and a.pertoken_scale.shape == a.x1.shape[:1], "one scale a token")
         out *= a.pertoken_scale[:, None]
@@ -282,8 +282,12 @@ def scatter_pa_kv_cache(a):
 
 def register():
     config = Path(os.environ["ASCEND_OPP_PATH"], "built-in/op_impl/ai_core/tbe/kernel/config", FOLDERS[SOC])
-    # With no kernels for this chip the wheel's own code stays, and its launches fail in runtime.c.
-    for name, call in KERNELS.items() if any(config.glob("**/binary_info_config.json")) else ():
+    if not any(config.glob("**/binary_info_config.json")):
+        # The wheel's own code stays, and its launch fails in runtime.c, as in the field.
+        del KERNELS["npu::npu_swiglu"]
+        # The wheel waits for the first task that it ever queues. With that one gone, errors arrive late.
+        torch.npu._lazy_call(lambda: torch.npu.Event().record())
+    for name, call in KERNELS.items():
         replace(name, call)
     for name in ("npu::npu_dtype_cast", "npu::_npu_dtype_cast"):
         replace(name, lambda t, dtype, *_: upload(alias(t).to(SCALAR_TYPES.get(dtype, dtype))))
