@@ -46,6 +46,7 @@ class Comparison:
         #: By backend: cases that both runs measured on the same inputs, and those of them that both timed.
         self.compared: dict[str, int] = defaultdict(int)
         self.timed: dict[tuple[str, str], list[tuple[Case, Case]]] = defaultdict(list)
+        self.noise: list[float] = []
         found = (self.judge(case, model) for rows in self.new.values() for case, model in rows)
         self.changes = [*filter(None, found), *self.slower(), *self.dropped()]
 
@@ -101,11 +102,13 @@ class Comparison:
 
     def slower(self) -> Iterator[Change]:
         for pairs in self.timed.values():
-            found = speed.slowdowns([(old.timings, new.timings) for old, new in pairs], self.options.slowdown)
-            for (old, new), slowdown in zip(pairs, found, strict=True):
-                if slowdown:
-                    detail = str(slowdown)
-                    yield Change("slower", new.id, new.backend, new.device, old.status, new.status, detail, new.repeat)
+            paces = speed.compare([(old.timings, new.timings) for old, new in pairs])
+            self.noise += [pace.noise for pace in paces]
+            for (old, new), pace in zip(pairs, paces, strict=True):
+                if pace.slower(self.options.slowdown):
+                    yield Change(
+                        "slower", new.id, new.backend, new.device, old.status, new.status, str(pace), new.repeat
+                    )
 
     def dropped(self) -> Iterator[Change]:
         """Cases that only the baseline has. Missing required ones are gaps instead."""

@@ -60,10 +60,12 @@ def headline(verdict: Verdict) -> str:
 
 def _terms(verdict: Verdict) -> str:
     options = verdict.options
+    if not verdict.timed:
+        return f"Judged on {options.date}. Speed was not compared: the runs share no timings on one card model."
     effect = "blocks" if options.block_slowdowns else "is reported"
     return (
         f"Judged on {options.date}. Speed was compared for {plural(verdict.timed, 'result')}; "
-        f"a slowdown beyond both {options.slowdown:g}% and the noise {effect}."
+        f"a slowdown beyond both {options.slowdown:g}% and the noise (typically {verdict.noise:,}%) {effect}."
     )
 
 

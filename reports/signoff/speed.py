@@ -13,10 +13,13 @@ SAMPLES = 3
 SIGMAS = 4
 
 
-class Slowdown(Struct):
+class Pace(Struct):
     before: float  #: Seconds per call.
     after: float
     noise: float  #: As a factor.
+
+    def slower(self, percent: float) -> bool:
+        return self.after / self.before > max(1 + percent / 100, self.noise)
 
     def __str__(self) -> str:
         change = f"{self.before * 1e3:.3g} ms to {self.after * 1e3:.3g} ms"
@@ -27,20 +30,21 @@ def usable(timings: Sequence[float]) -> bool:
     return len(timings) >= SAMPLES and min(timings) > 0
 
 
-def slowdowns(pairs: Sequence[tuple[Sequence[float], Sequence[float]]], percent: float) -> list[Slowdown | None]:
-    """For each pair of a card's baseline and candidate timings, the slowdown if there is one.
+def compare(pairs: Sequence[tuple[Sequence[float], Sequence[float]]]) -> list[Pace]:
+    """Each pair of one card's baseline and candidate timings.
 
     Interference only ever adds time, so the fastest call stands for the case. Noise is measured twice: within a run,
     as how far the typical call lies above the fastest, and between the runs, as how much the cases disagree about
     the change.
     """
     drift = exp(SIGMAS * _scatter([log(min(new) / min(old)) for old, new in pairs]))
-    found: list[Slowdown | None] = []
-    for old, new in pairs:
-        noise = median(old) / min(old) * median(new) / min(new) * drift
-        slower = min(new) / min(old) > max(1 + percent / 100, noise)
-        found.append(Slowdown(min(old), min(new), noise) if slower else None)
-    return found
+    # A busy host can slow every call of a long case alike; the other cases then show how busy it was.
+    busy = sorted(_spread(new) for _, new in pairs)[len(pairs) * 3 // 4]
+    return [Pace(min(old), min(new), _spread(old) * max(_spread(new), busy) * drift) for old, new in pairs]
+
+
+def _spread(timings: Sequence[float]) -> float:
+    return median(timings) / min(timings)
 
 
 def _scatter(changes: list[float]) -> float:

@@ -1,6 +1,7 @@
 """The verdict: a pure function of two runs, the waivers, the scope and the options."""
 
 from collections import Counter
+from statistics import median
 from typing import Literal
 
 from msgspec import Struct
@@ -37,6 +38,7 @@ class Verdict(Struct):
     candidate: Side
     compared: int  #: Results that both runs have for the same inputs.
     timed: int  #: Those of them whose speed was compared.
+    noise: int  #: Their median noise, in percent.
     gaps: list[str]
     notes: list[str]
     changes: list[Change]
@@ -83,7 +85,8 @@ def decide(baseline: Run, candidate: Run, waivers: list[Waiver], scope: Scope | 
         baseline=before,
         candidate=after,
         compared=sum(comparison.compared.values()),
-        timed=sum(map(len, comparison.timed.values())),
+        timed=len(comparison.noise),
+        noise=round(100 * (median(comparison.noise or [1]) - 1)),
         gaps=gaps,
         notes=notes,
         changes=changes,

@@ -244,7 +244,12 @@ def test_noise_between_runs_does_not_trip_and_does_not_hide_a_real_slowdown():
     def pairs(factors, sigma):
         return [(timings(rng.lognormvariate(0, sigma)), timings(rng.lognormvariate(0, sigma) * f)) for f in factors]
 
-    assert not any(any(speed.slowdowns(pairs([1] * 30, 0.15), 10)) for _ in range(20))
+    assert not any(pace.slower(10) for _ in range(20) for pace in speed.compare(pairs([1] * 30, 0.15)))
     for slowed in (1, 15, 30):
-        found = speed.slowdowns(pairs([1.4] * slowed + [1] * (30 - slowed), 0.01), 10)
-        assert list(map(bool, found)) == [True] * slowed + [False] * (30 - slowed)
+        found = speed.compare(pairs([1.4] * slowed + [1] * (30 - slowed), 0.01))
+        assert [pace.slower(10) for pace in found] == [True] * slowed + [False] * (30 - slowed)
+
+
+def test_a_busy_host_that_slows_every_call_of_one_case_does_not_trip():
+    short_cases = [(timings(1e-4), timings(1e-4, jitter=0.6))] * 6
+    assert not any(pace.slower(10) for pace in speed.compare([*short_cases, (timings(0.02), timings(0.05))]))
