@@ -134,10 +134,11 @@ class TorchKernels:
 
     def write_kv_cache(self, k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor) -> None:
         self.ran("index_put_", fused=False)
-        live = slots >= 0
-        slot = slots[live].long()
-        where = slot // k_cache.shape[1], slot % k_cache.shape[1]
-        k_cache[where], v_cache[where] = k[live], v[live]
+        # Sorted out on the host, as engines do: a shape that depends on values stalls a device, or leaves it.
+        slots, size = slots.cpu().long(), k_cache.shape[1]
+        live = (slots >= 0).nonzero()[:, 0]
+        rows, block, offset = (t.to(k.device) for t in (live, slots[live] // size, slots[live] % size))
+        k_cache[block, offset], v_cache[block, offset] = k[rows], v[rows]
 
     def rms_norm(self, x: Tensor, weight: Tensor, *, eps: float) -> Tensor:
         self.ran("mean, rsqrt, mul", fused=False)

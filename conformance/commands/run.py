@@ -2,11 +2,12 @@
 
 import argparse
 import os
+import signal
 import sys
 from collections.abc import Generator
 from pathlib import Path
 
-from conformance.harness.nursery import Nursery
+from conformance.harness.nursery import Nursery, die_with_parent
 from conformance.harness.options import Options, declare
 from reports.outcome import Exit, UsageError
 
@@ -22,6 +23,9 @@ def main(args: argparse.Namespace) -> Exit:
     if args.pytest_args[:1] not in ([], ["--"]):
         raise UsageError(f"unrecognized argument {args.pytest_args[0]!r}: arguments for pytest go after --")
     options = Options.parse(args)
+    # nox asks for this: killed, it would leave the run, and the cards, to go on without it.
+    if os.environ.pop("CONFORMANCE_DIE_WITH_PARENT", None):
+        die_with_parent(signal.SIGTERM)
     # First, so that it imports torch while this process imports pytest.
     nursery = Nursery()
     try:

@@ -27,9 +27,9 @@ NO_PLUGINS = {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
 HOST_ENVIRONMENT = {**NO_PLUGINS, "THP_MEM_ALLOC_ENABLE": "1", "OPENBLAS_NUM_THREADS": "1"}
 
 
-def die_with_parent() -> None:
+def die_with_parent(number: int = signal.SIGKILL) -> None:
     if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(1, signal.SIGKILL)  # PR_SET_PDEATHSIG
+        ctypes.CDLL(None).prctl(1, int(number))  # PR_SET_PDEATHSIG
 
 
 def python_command(module: str, *args: str) -> list[str]:

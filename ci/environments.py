@@ -1,0 +1,87 @@
+"""Environments for the nox sessions, each laid over the torch under test, which is neither replaced nor written to."""
+
+import hashlib
+import json
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import nox
+from packaging.requirements import Requirement
+
+ROOT = Path(__file__).resolve().parents[1]
+HOME = ROOT / ".nox"
+PROJECT = nox.project.load_toml(ROOT / "pyproject.toml")
+#: Installed only on a machine that has no torch at all.
+OWN_TORCH = ["torch==2.13.0", "numpy"]
+
+# Finds torch without importing it, which a broken plugin would turn into an error.
+INSPECT = """
+import importlib.util, json, os, site, sys
+found = {name: spec.origin for name in ("torch", "numpy") if (spec := importlib.util.find_spec(name)) and spec.origin}
+sites = [path for path in sys.path if path in (*site.getsitepackages(), site.getusersitepackages())]
+print(json.dumps({"python": sys.executable, "version": sys.version_info[:3], "found": found, "sites": sites}))
+"""
+
+
+def inspect(python: str) -> dict[str, Any]:
+    answer = subprocess.run([python, "-B", "-c", INSPECT], capture_output=True, text=True, cwd="/")
+    return dict(json.loads(answer.stdout.splitlines()[-1])) if answer.returncode == 0 else {"found": {}}
+
+
+def build(session: nox.Session, name: str, python: str, sites: Sequence[str], *installs: Sequence[str]) -> Path:
+    """A virtual environment that also sees `sites`, made again only when its recipe changes. Gives its `bin`."""
+    folder = HOME / name
+    recipe, stamp = json.dumps([str(ROOT), python, sites, installs]), folder / "recipe.json"
+    if not (stamp.exists() and (folder / "bin/python").exists() and stamp.read_text() == recipe):
+        quiet = {"PYTHONDONTWRITEBYTECODE": "1"}
+        session.run_install(sys.executable, "-m", "virtualenv", "-q", "--clear", "-p", python, folder, env=quiet)
+        # Unlike --system-site-packages, this also reaches a torch that itself lives in a virtual environment.
+        for packages in folder.glob("lib/python*/site-packages"):
+            (packages / "vendor.pth").write_text("".join(f"import site; site.addsitedir({s!a})\n" for s in sites))
+        for words in filter(None, installs):
+            session.run_install(folder / "bin/python", "-m", "pip", "install", *words, env=quiet, silent=True)
+        stamp.write_text(recipe)
+    return folder / "bin"
+
+
+def own_stack(session: nox.Session) -> dict[str, Any]:
+    return inspect(str(build(session, "torch", sys.executable, [], OWN_TORCH) / "python"))
+
+
+def vendor_stack(session: nox.Session) -> dict[str, Any]:
+    """The first interpreter that has torch: the one named, else the shell's, else nox's; failing all, our own."""
+    if named := os.environ.get("CONFORMANCE_PYTHON"):
+        if not (python := shutil.which(named)) or "torch" not in (stack := inspect(python))["found"]:
+            session.error(f"CONFORMANCE_PYTHON={named} is not a Python interpreter that has torch")
+        return stack
+    for python in dict.fromkeys(filter(None, (shutil.which("python"), shutil.which("python3"), sys.executable))):
+        if "torch" in (stack := inspect(python))["found"]:
+            return stack
+    return own_stack(session)
+
+
+def overlay(session: nox.Session, name: str, stack: dict[str, Any], *installs: Sequence[str]) -> Path:
+    """This project and its dependencies over a stack. Gives the environment's `bin`."""
+    if stack["version"] < [3, 10]:
+        session.error(f"{stack['python']} is older than Python 3.10: name another in CONFORMANCE_PYTHON")
+    needed = [text for text in PROJECT["project"]["dependencies"] if Requirement(text).name not in stack["found"]]
+    name += "-" + hashlib.sha256(json.dumps([stack["python"], stack["version"]]).encode()).hexdigest()[:8]
+    if not stack["python"].startswith(str(HOME)):
+        session.env["PYTHONPYCACHEPREFIX"] = str(HOME / "pycache")
+    session.log(f"torch is that of {stack['python']}")
+    return build(session, name, stack["python"], stack["sites"], needed, ["--no-deps", "-e", str(ROOT)], *installs)
+
+
+def group(*names: str) -> list[str]:
+    return list(nox.project.dependency_groups(PROJECT, *names))
+
+
+def oldest_dependencies() -> list[str]:
+    """Each at its lower limit, except torch and numpy, which come as a pair."""
+    wanted = PROJECT["project"]["dependencies"]
+    return [text.replace(">=", "==") for text in wanted if Requirement(text).name not in ("torch", "numpy")]

@@ -1,0 +1,1 @@
+"""Scoring the suite: the real cases, run against each specimen in `conformance.faults`."""

@@ -1,0 +1,174 @@
+"""Thin sessions. Arguments after `--` go to the command that a session runs."""
+
+import argparse
+import atexit
+import json
+import os
+import sys
+import time
+from pathlib import Path
+
+import nox
+import nox.command
+
+sys.path.insert(0, str(Path(__file__).parent))
+from ci.environments import HOME, group, oldest_dependencies, overlay, own_stack, vendor_stack
+
+nox.needs_version = ">=2025.2.9"
+nox.options.default_venv_backend = "none"
+nox.options.sessions = ["lint", "tests"]
+
+CONDA = "micromamba|mamba|conda"
+#: The tests marked `heavy(NAME)`, which `test-NAME` runs, and the arguments of each `pip install` that they need.
+HEAVY = {
+    "standins": [["--no-deps", "torch-npu==2.13.0"]],
+    "ray": [["ray"]],
+    "weights": [["transformers"]],
+    "browser": [["playwright"]],
+    "allure": [],
+    "lab": [["kubernetes-validate"]],
+}
+failures: list[int] = []
+
+
+@atexit.register
+def keep_exit_status() -> None:
+    """nox turns every failure into 1, but labs tell 1, 2 and 3 apart. The lowest wins, as in a single run."""
+    if failures:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(min(failures))
+
+
+def call(session: nox.Session, *words: str | Path) -> None:
+    try:
+        session.run(*words, env={"CONFORMANCE_DIE_WITH_PARENT": "1"})
+    except nox.command.CommandFailed as failure:
+        failures.append(failure.return_code if failure.return_code in (1, 2) else 3)
+        raise
+
+
+def suite(session: nox.Session) -> Path:
+    """The `bin` of the suite's environment over the vendor's torch, which `.nox/suite` then links to."""
+    folder, link = overlay(session, "suite", vendor_stack(session)), HOME / "suite"
+    if link.resolve() != folder.parent.resolve():
+        link.unlink(missing_ok=True)
+        link.symlink_to(folder.parent)
+    return folder
+
+
+def development(session: nox.Session, name: str = "dev", *installs: list[str]) -> Path:
+    return overlay(session, name, own_stack(session), group("test"), *installs)
+
+
+def certify(session: nox.Session, *words: str) -> None:
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--out", default=f"results/{time.strftime('%Y%m%d-%H%M%S')}-{session.name}-{os.getpid()}")
+    out = parser.parse_known_args(session.posargs)[0].out
+    call(session, suite(session) / "conformance", "run", *words, "--out", out, *session.posargs)
+    record = Path(out, "results.json")
+    if record.exists() and all(case["status"] == "skipped" for case in json.loads(record.read_bytes())["cases"]):
+        session.skip("the hardware is absent, so this session certified nothing")
+
+
+@nox.session
+def conformance(session: nox.Session) -> None:
+    """Test every backend that is present."""
+    certify(session, "--all-modes")
+
+
+def backend_session(name: str) -> None:
+    def run(session: nox.Session) -> None:
+        certify(session, "--backend", name, "--all-modes")
+
+    run.__doc__ = f"Test the {name} backend, in each mode that the installed torch supports."
+    nox.session(name=f"conformance-{name}")(run)
+
+
+for backend in ("cpu", "cuda", "hpu", "npu"):
+    backend_session(backend)
+
+
+@nox.session
+def signoff(session: nox.Session) -> None:
+    """Compare a candidate run with a baseline."""
+    call(session, suite(session) / "conformance", "signoff", *session.posargs)
+
+
+@nox.session
+def nightly(session: nox.Session) -> None:
+    """A lab machine's night: doctor, the suites, sign-off and the matrix."""
+    call(session, suite(session) / "python", "ci/nightly.py", *session.posargs)
+
+
+def allure_generator(session: nox.Session) -> Path:
+    folder = HOME / "allure/node_modules/.bin"
+    if not (folder / "allure").exists():
+        session.run_install("npm", "install", "--prefix", HOME / "allure", "allure@3", silent=True)
+    return folder
+
+
+@nox.session
+def allure(session: nox.Session) -> None:
+    """Build the Allure report of some runs, with its history. Needs Node."""
+    generator = allure_generator(session) / "allure"
+    call(session, suite(session) / "python", "-m", "reports.allure_report", *session.posargs, "--generator", generator)
+
+
+@nox.session
+def tests(session: nox.Session) -> None:
+    """The project's own tests."""
+    session.run(development(session) / "python", "-m", "pytest", "-n", "auto", *session.posargs)
+
+
+@nox.session
+def selftest(session: nox.Session) -> None:
+    """Score the suite against planted faults and correct variants."""
+    call(session, development(session) / "conformance", "selftest", *session.posargs)
+
+
+@nox.session
+def lint(session: nox.Session) -> None:
+    """ruff on everything, and mypy on the source."""
+    folder = development(session, "lint", group("lint"))
+    session.run(folder / "ruff", "check", ".")
+    session.run(folder / "ruff", "format", "--check", ".")
+    session.run(folder / "mypy")
+
+
+@nox.session
+def bench(session: nox.Session) -> None:
+    """Time each feature through each way in."""
+    session.run(suite(session) / "python", "-m", "benchmarks", *session.posargs)
+
+
+def heavy_session(name: str) -> None:
+    def run(session: nox.Session) -> None:
+        folder = development(session, name, *HEAVY[name]) if HEAVY[name] else development(session)
+        path = [folder, *([allure_generator(session)] if name == "allure" else []), os.environ["PATH"]]
+        env = {"PATH": os.pathsep.join(map(str, path)), "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
+        session.run(folder / "python", "-m", "pytest", "--heavy", name, *session.posargs, env=env)
+
+    run.__doc__ = f"The tests marked heavy({name!r}), with what they need installed."
+    nox.session(name=f"test-{name}")(run)
+
+
+for heavy in HEAVY:
+    heavy_session(heavy)
+
+
+@nox.session(name="conformance-xla", python="3.11", venv_backend=CONDA, reuse_venv=True)
+def conformance_xla(session: nox.Session) -> None:
+    """Run the suite on torch-xla's CPU runtime, and check that it finds the known defects and no others."""
+    session.conda_install("pytorch=2.9.*=cpu_generic*", "numpy", channel="conda-forge")
+    session.install("torch-xla==2.9.0", "-e", ".", *group("test"))
+    session.run("python", "-m", "pytest", "--heavy", "xla", *session.posargs)
+
+
+@nox.session(name="test-oldest", python="3.10", venv_backend=CONDA, reuse_venv=True)
+def oldest(session: nox.Session) -> None:
+    """The CPU run and the tests on Python 3.10, torch 2.4 and the oldest dependencies allowed."""
+    session.conda_install("pytorch=2.4.*=cpu*", "numpy=1.22", channel="conda-forge")
+    session.install(*oldest_dependencies(), "-e", ".", *group("test"))
+    session.run("conformance", "run", "--backend", "cpu")
+    session.run("python", "-m", "pytest", "-n", "auto", *session.posargs)
