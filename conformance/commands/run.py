@@ -8,7 +8,7 @@ from collections.abc import Generator
 from pathlib import Path
 
 from conformance.harness.nursery import Nursery, die_with_parent
-from conformance.harness.options import Options, declare
+from conformance.harness.options import Options, declare, positive
 from reports.outcome import Exit, UsageError
 
 PACKAGE = Path(__file__).resolve().parents[1]
@@ -16,6 +16,9 @@ PACKAGE = Path(__file__).resolve().parents[1]
 
 def configure(parser: argparse.ArgumentParser) -> None:
     declare(parser.add_argument)
+    parser.add_argument("--ray", metavar="ADDRESS", help="run on every accelerator node of this Ray cluster")
+    wait = "with --ray: how long to wait for cards that are in use (default: 600)"
+    parser.add_argument("--ray-wait", type=positive, default=600.0, metavar="SECONDS", help=wait)
     parser.add_argument("pytest_args", nargs=argparse.REMAINDER, metavar="-- PYTEST_ARGS", help="such as -- -k paged")
 
 
@@ -23,9 +26,15 @@ def main(args: argparse.Namespace) -> Exit:
     if args.pytest_args[:1] not in ([], ["--"]):
         raise UsageError(f"unrecognized argument {args.pytest_args[0]!r}: arguments for pytest go after --")
     options = Options.parse(args)
+    if "power" in options.area and not options.power_budget:
+        raise UsageError("the power area can switch the host off, so it also needs --power-budget WATTS")
     # nox asks for this: killed, it would leave the run, and the cards, to go on without it.
     if os.environ.pop("CONFORMANCE_DIE_WITH_PARENT", None):
         die_with_parent(signal.SIGTERM)
+    if args.ray is not None:
+        from conformance import cluster
+
+        return cluster.run(args.ray, args.ray_wait, options, args.pytest_args[1:])
     # First, so that it imports torch while this process imports pytest.
     nursery = Nursery()
     try:
