@@ -62,8 +62,10 @@ def read_log(name: str) -> list[Finding]:
 def check_machine(backend: str | None, checked: dict[str, dict[str, str]]) -> list[Finding]:
     """The findings, errors first. `checked` receives each examined backend's versions."""
     from backends import probe
+    from conformance.power import ledger
 
-    findings = []
+    # Whichever backend is asked for: all of them share the host's supplies.
+    findings = ledger.findings()
     for name in [backend] if backend else probe.present_vendors() or ["cpu"]:
         result = probe.examine(name)
         checked[name] = result.versions

@@ -46,6 +46,7 @@ def box(tmp_path, monkeypatch):
         if name.startswith(("ASCEND", "ATB", "HABANA", "HLS", "CUDA")) or name == "CI":
             monkeypatch.delenv(name)
     monkeypatch.setenv("CONFORMANCE_STAND_IN", str(machine.root))
+    monkeypatch.setenv("CONFORMANCE_STATE_DIR", str(machine.root / "state"))
     monkeypatch.syspath_prepend(machine.site)
     # Packages are looked up as in a process that has not imported them.
     monkeypatch.delitem(sys.modules, "torch", raising=False)

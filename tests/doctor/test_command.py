@@ -38,15 +38,28 @@ def doctor(capsys, *arguments):
     return status, {finding["id"]: finding for finding in json.loads(capsys.readouterr().out)["findings"]}
 
 
-def test_a_log_is_explained_without_torch(box):
+def without_torch(box, *arguments):
     break_torch(box, "import os; os._exit(77)")
-    done = subprocess.run(
-        [sys.executable, "-m", "conformance", "doctor", "--log", "-"],
+    return subprocess.run(
+        [sys.executable, "-m", "conformance", "doctor", *arguments],
         input=ERROR,
         capture_output=True,
         text=True,
         env=os.environ | {"PYTHONPATH": f"{box.site}{os.pathsep}{REPOSITORY}"},
     )
+
+
+def test_the_power_step_that_took_the_host_down_is_named(box):
+    entry = {"device_type": "cuda", "simulated": False, "boot": "earlier", "started": "noon", "step": "8 cards, 5 Hz"}
+    box.write("state/power-1.json", json.dumps(entry))
+    trip, torch = json.loads(without_torch(box, "--json").stdout)["findings"]
+    assert (trip["id"], torch["id"]) == ("power-supply-trip", "torch-import-failed")
+    assert "8 cards, 5 Hz" in trip["evidence"]
+    assert "BMC" in trip["next_step"]
+
+
+def test_a_log_is_explained_without_torch(box):
+    done = without_torch(box, "--log", "-")
     assert done.returncode == 1
     assert done.stdout.startswith("error: hpu-acquire-failed\n  cause: ")
     assert "\x1b" not in done.stdout

@@ -71,6 +71,7 @@ class Server:
         (record / "METADATA").write_text(f"Metadata-Version: 2.1\nName: habana-torch-plugin\nVersion: {self.release}\n")
         return {name: value for name, value in os.environ.items() if not name.startswith(("HABANA", "HLS", "PT_"))} | {
             "CONFORMANCE_STAND_IN": str(root),
+            "CONFORMANCE_STATE_DIR": str(folder / "state"),
             "PYTHONPATH": os.pathsep.join(map(str, (site, REPOSITORY))),
             "TORCH_DEVICE_BACKEND_AUTOLOAD": "0",
             "GLOO_SOCKET_IFNAME": "lo",

@@ -60,7 +60,7 @@ def answers(process):
     return json.loads(process.stdout.readline())
 
 
-@pytest.mark.parametrize(("column", "server"), enumerate([Server(OLD, "GAUDI2"), Server()]), ids=["old", "new"])
+@pytest.mark.parametrize(("column", "server"), [(0, Server(OLD, "GAUDI2")), (1, Server())], ids=["old", "new"])
 def test_signatures_and_limits(gaudi, column, server):
     expected = EVERY_RELEASE | {call: texts[column] for call, texts in BY_RELEASE.items()}
     with start(gaudi(server) | {"PT_HPU_PLACE_ON_CPU": "none"}, *expected) as process:
