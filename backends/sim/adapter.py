@@ -89,6 +89,9 @@ class SimBackend(CpuBackend):
         own = used if "memory-charged-to-neighbour" in self.machine.fault else self.holding.account.memory
         return Memory(own, self.holding.total - used, self.holding.total)
 
+    def release_cache(self) -> None:
+        pass
+
     def telemetry(self, card: Card) -> Reading:
         watts = sim.watts(card.id)
         counters = dict.fromkeys(("brake_count", "ecc_corrected", "ecc_uncorrected", "errors"), 0)

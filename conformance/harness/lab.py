@@ -26,15 +26,17 @@ def join(backend: server.Watched, rank: int, world: int, store: str, seconds: fl
 def together(
     devices: Sequence[Device], program: Program, each: Sequence[Sequence[Any]], allowance: float | None = None
 ) -> list[Any]:
-    """Run a program in every rank, each with its own arguments, and give the results in rank order.
+    """Run a program in every rank, each with its own arguments, and give the results in rank order."""
+    for device, args in zip(devices, each, strict=True):
+        device.submit(program, *args, allowance=allowance)
+    return gather(devices, allowance)
 
-    The first rank to go wrong ends them all, since its peers would only wait for it and then take the blame.
-    """
+
+def gather(devices: Sequence[Device], allowance: float | None = None) -> list[Any]:
+    """The first rank to go wrong ends them all, since its peers would only wait for it and then take the blame."""
     waiting = {device.process.wire.connection: device for device in devices}
     results = {}
     try:
-        for device, args in zip(devices, each, strict=True):
-            device.submit(program, *args, allowance=allowance)
         while waiting:
             start = time.monotonic()
             seconds = min(device.seconds_left for device in waiting.values()) if allowance is None else allowance
@@ -112,19 +114,20 @@ class Lab:
             return [self.open(cards[0])]
         if "collectives" not in self.traits.capabilities:
             raise Unsupported(f"on {self.traits.name} {CAPABILITIES['collectives']}")
-        if self.site.is_host:
-            devices = self.open_all([({}, self.card.index)] * world)
-        else:
-            asked = self.spawn()
-            environments = asked.run(rank_environments, cards)
-            asked.process.kill()
-            devices = self.open_all(
-                [(env, rank if env else cards[rank].index) for rank, env in enumerate(environments)]
-            )
+        devices = self.open_all(self.places(cards))
         store = str(self.bench.scratch / f"group-{uuid.uuid4().hex}")
         each = [(rank, world, store, seconds or self.seconds) for rank in range(world)]
         together(devices, join, each, self.site.acquire_seconds)
         return devices
+
+    def places(self, cards: list[Card]) -> list[tuple[dict[str, str], int]]:
+        """For one process on each of these cards, as ranks of one engine: its variables, and its card's index."""
+        if self.site.is_host:
+            return [({}, card.index) for card in cards]
+        asked = self.spawn()
+        environments = asked.run(rank_environments, cards)
+        asked.process.kill()
+        return [(variables, rank if variables else cards[rank].index) for rank, variables in enumerate(environments)]
 
     def group_cards(self, world: int) -> list[Card]:
         """Each rank's card. The host carries any number of ranks."""

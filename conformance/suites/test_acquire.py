@@ -1,13 +1,16 @@
 """Getting a card, and giving it back."""
 
 import markers
+from conformance.checks.engine import judge_engine
 from conformance.checks.health import check_computes, check_holds, must_work, refusal
+from conformance.checks.power import check_history
 from conformance.harness.catalogue import cases, rule
 from conformance.harness.lab import Lab
 from conformance.inputs.draw import Draw
 from conformance.programs import lifecycle
 
 EXIT_SECONDS = 60.0
+WAYS = {"spawn": "spawned workers", "ray": "Ray actors"}
 
 
 @rule("acquire.install")
@@ -16,6 +19,7 @@ def test_preflight(lab: Lab) -> None:
     lab.verdict.notes |= {finding.id: f"{finding.cause} {finding.next_step}" for finding in lab.site.findings}
     for finding in lab.site.findings:
         lab.check("acquire.install", finding.severity != "error", finding.evidence or finding.cause, finding)
+    check_history(lab, "power.history")
 
 
 @rule("acquire.identity")
@@ -92,11 +96,20 @@ def test_visible_subset(lab: Lab, draw: Draw) -> None:
 @markers.devices(1)
 @cases()
 def test_start_together(lab: Lab, draw: Draw) -> None:
-    """As an engine spawns its workers: one for each card, and where cards are shared at least three."""
+    """One process for each card, and where cards are shared at least three."""
     count = max(len(lab.cards), 3 if "shared" in lab.traits.capabilities else 1)
     cards = [lab.cards[number % len(lab.cards)] for number in range(count)]
-    with must_work("acquire.concurrent", f"{count} spawned workers could not start together, though one process can"):
+    with must_work("acquire.concurrent", f"{count} processes could not start together, though one process can"):
         devices = lab.open_all([lab.pinned(card) for card in cards])
     for device, card in zip(devices, cards, strict=True):
         check_holds(device, card, "acquire.concurrent")
         check_computes(lab, device, draw, "acquire.concurrent", f"the worker on card {card.index}")
+
+
+@rule("acquire.engine")
+@markers.devices(1)
+@cases([{"way": way} for way in WAYS])
+def test_engine(lab: Lab, draw: Draw, way: str) -> None:
+    """The third way, one process, is `identity`; and no case starts before one process has had each card."""
+    with must_work("acquire.engine", f"a driver with {WAYS[way]} could not get its cards, though one process can"):
+        judge_engine(lab, draw, way)

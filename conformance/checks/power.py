@@ -1,0 +1,122 @@
+"""Climb the ramp: each step on disk first, within the budget, and with results and counters checked after it."""
+
+from torch import Tensor
+
+from backends.spec import Reading, Unsupported
+from conformance.checks.health import check_result, narrow_dtype
+from conformance.harness.device import Device
+from conformance.harness.lab import Lab, gather
+from conformance.harness.server import Handle
+from conformance.harness.verdict import DeviceFault, HostFault, Violation
+from conformance.inputs.call import Call
+from conformance.inputs.draw import Draw
+from conformance.power import ledger
+from conformance.power.ramp import DECODE_TOKENS, Budget, Step, draw_of, group_sizes, steps
+from conformance.programs import power
+from conformance.programs.layouts import same_bits
+from conformance.reference import matmul
+
+WIDTH, SIMULATED_WIDTH = 8192, 64
+BMC = "Read the BMC's event log (`ipmitool sel elist`)"
+COUNTERS = {
+    "brake_count": ("power.brake", "the power brake's counter"),
+    "ecc_uncorrected": ("power.errors", "the count of uncorrected ECC errors"),
+    "ecc_corrected": ("power.corrected", "the count of corrected ECC errors"),
+    "errors": ("power.corrected", "the count of link errors"),
+}
+
+
+def check_history(lab: Lab, rule: str) -> None:
+    for trip in ledger.findings(lab.site.device_type):
+        lab.verdict.notes[trip.id] = trip.evidence
+        lab.verdict.breach(Violation(rule, trip.evidence, finding=trip))
+
+
+class Ramp:
+    def __init__(self, lab: Lab, draw: Draw, watts: float, seconds: float) -> None:
+        self.lab, self.seconds, self.notes = lab, seconds, lab.verdict.notes
+        # The supplies feed every card of the host, not only those of this run.
+        self.cards, self.monitor = lab.site.visible, lab.spawn()
+        self.budget = Budget(watts, self.sample())
+        if any(reading.watts is None for reading in self.budget.idle):
+            raise Unsupported("a card reports no power draw, so the budget could not be kept")
+        if not lab.site.simulated and ledger.is_volatile():
+            raise HostFault(f"{ledger.directory()} would not survive a power loss: set CONFORMANCE_STATE_DIR to a disk")
+        width, dtype = SIMULATED_WIDTH if lab.site.simulated else WIDTH, narrow_dtype(lab)
+        # Dense random operands, since zeros switch few transistors and draw little.
+        x, weight = draw.normal((DECODE_TOKENS, width), dtype), draw.normal((width, width), dtype, width**-0.5)
+        self.call = Call("linear", matmul.linear, {"x": x, "weight": weight})
+        self.right: list[Tensor] = []
+        self.last, self.peak, self.climbed = self.budget.idle, 0.0, 0
+
+    def sample(self) -> list[Reading]:
+        self.monitor.submit(power.sample, self.cards, allowance=self.lab.seconds)
+        readings: list[Reading] = self.monitor.result()
+        return readings
+
+    def climb(self, frequencies: tuple[float, ...]) -> None:
+        with ledger.opened(self.lab.site.device_type, self.lab.site.simulated) as book:
+            for size in group_sizes(len(self.lab.cards)):
+                active = [self.cards.index(card) for card in self.lab.group_cards(size)]
+                ranks: list[Device] = []
+                for step in steps(size, frequencies):
+                    if (forecast := self.budget.forecast(step, active)) > self.budget.watts:
+                        return self.stop(f"before {step}, which could draw {forecast:.0f} W")
+                    if not ranks:
+                        ranks = self.lab.open_group(size, loose=True)
+                        layers = [rank.keep(power.Layer, *self.call.args.values()) for rank in ranks]
+                    with book.step(f"{step}, forecast to draw up to {forecast:.0f} W"):
+                        samples = self.take(step, ranks, layers)
+                    self.climbed += 1
+                    self.budget.learn(step, active, samples)
+                    self.peak = max(self.peak, *map(draw_of, samples))
+                    self.notes |= {"reached": str(step), "peak": f"{self.peak:.0f} W, which is only what sensors saw"}
+                    self.check_counters(step, samples)
+                    if self.peak > self.budget.watts:
+                        return self.stop(f"during {step}, which drew {self.peak:.0f} W")
+                for rank in ranks:
+                    rank.process.kill()
+        return None
+
+    def stop(self, where: str) -> None:
+        self.notes["stopped"] = f"the budget of {self.budget.watts:g} W stopped the ramp {where}"
+        if not self.climbed:
+            raise Unsupported(self.notes["stopped"])
+
+    def take(self, step: Step, ranks: list[Device], layers: list[Handle]) -> list[list[Reading]]:
+        seconds = max(self.seconds, 1 / step.hertz if step.hertz else 0)
+        allowance = seconds + self.lab.seconds
+        try:
+            for rank, layer in zip(ranks, layers, strict=True):
+                rank.submit(power.bursts, layer, step, seconds, allowance=allowance)
+            self.monitor.submit(power.watch, self.cards, seconds, self.budget.watts, allowance=allowance)
+            samples: list[list[Reading]] = self.monitor.result()
+            if draw_of(samples[-1]) > self.budget.watts:
+                for rank in ranks:
+                    rank.process.kill()
+                return samples
+            results = gather(ranks, allowance)
+            samples.append(self.sample())
+        except DeviceFault as fault:
+            # Only the simulator's host can go down and leave this process to tell of it.
+            check_history(self.lab, "power.supply")
+            fault.args = (f"under {step}: {fault}",)
+            raise
+        for number, result in ((number, t) for number, group in enumerate(results) for t in group):
+            if not any(same_bits(result, known) for known in self.right):
+                check_result(self.call, result, "power.results", f"rank {number} under {step}")
+                self.right.append(result)
+        return samples
+
+    def check_counters(self, step: Step, samples: list[list[Reading]]) -> None:
+        for index, card in enumerate(self.cards):
+            where = f"on card {card.index} under {step}"
+            braked = any(sample[index].brake for sample in samples)
+            self.lab.check("power.brake", not braked, f"the power brake came on {where}. {BMC}")
+            for name, (rule, what) in COUNTERS.items():
+                old, new = getattr(self.last[index], name), getattr(samples[-1][index], name)
+                if old is not None and new is not None:
+                    self.lab.check(rule, new <= old, f"{what} rose from {old} to {new} {where}. {BMC}")
+        self.last = samples[-1]
+        if silent := [name for name in ("brake", *COUNTERS) if any(getattr(r, name) is None for r in self.last)]:
+            self.notes["not reported"] = ", ".join(silent)
