@@ -67,7 +67,7 @@ class Column(Struct):
     history: int  #: Index into `Matrix.histories`.
     superseded: bool  #: Every host that ran this stack has since run the card on another.
     date: str
-    required: int  #: Cases in a default run.
+    required: int = 0  #: Cases in a default run.
     covered: int = 0  #: Those of them that have a result here.
     gaps: list[str] = []  #: Why the newest run on some host is incomplete.
     answers: list[str] = []
@@ -143,8 +143,9 @@ def _rank(case: Case) -> tuple[int, float]:
 class _Draft:
     """A column while it is being filled."""
 
-    def __init__(self, column: Column, index: int, catalogue: frozenset[str]) -> None:
-        self.column, self.index, self.catalogue = column, index, catalogue
+    def __init__(self, column: Column, index: int) -> None:
+        self.column, self.index = column, index
+        self.catalogue: frozenset[str] = frozenset()  #: That of the newest run that has one.
         self.cells: dict[RowKey, Cell] = defaultdict(Cell)
         self.hosts: set[str] = set()
         #: By host and device: the cases that have a result, and those that an older run may still supply.
@@ -174,7 +175,9 @@ class _Merger:
         for case in run.cases:
             cards[case.backend, case.device].append(case)
         nights: dict[_Draft, list[Case]] = defaultdict(list)
-        for backend, device in cards or [(backend, "") for backend in stack.backends]:
+        # A run that ended before it had any case still leaves its gaps on its cards' columns.
+        idle = [(name, info.cards[0].device if info.cards else "") for name, info in stack.backends.items()]
+        for backend, device in cards or idle:
             cases = cards[backend, device]
             draft = self.draft(run, backend, device, cases, catalogue)
             nights[draft] += cases
@@ -199,10 +202,11 @@ class _Merger:
             self.histories.setdefault(card, [])
             history, versions = list(self.histories).index(card), info.versions if info else {}
             date = self.runs[-1].started[:10]
-            column = Column(backend, card[1], versions, simulated, history, True, date, len(catalogue))
+            column = Column(backend, card[1], versions, simulated, history, True, date)
             column.answers = run.answers
-            self.drafts[key] = _Draft(column, len(self.drafts), catalogue)
+            self.drafts[key] = _Draft(column, len(self.drafts))
         draft = self.drafts[key]
+        draft.catalogue = draft.catalogue or catalogue
         if run.stack.host not in draft.hosts:
             draft.hosts.add(run.stack.host)
             draft.column.gaps += [gap for gap in gaps(run) if gap not in draft.column.gaps]
@@ -263,6 +267,7 @@ class _Merger:
                 for entry in cell.cases:
                     entry.case = structs.replace(entry.case, stderr=entry.case.stderr[-4000:], fingerprint="")
             draft.column.cells = [draft.cells.get(row) for row in rows]
+            draft.column.required = len(draft.catalogue)
             draft.column.covered = len(draft.catalogue & frozenset().union(*set(draft.seen.values())))
         drafts = sorted(
             self.drafts.values(), key=lambda draft: (draft.column.absent, draft.column.simulated, draft.column.title)

@@ -12,6 +12,9 @@ PATH = Path(__file__).with_name("results.schema.json")
 
 def generate() -> dict[str, Any]:
     schema = msgspec.json.schema(Run)
+    for struct in schema["$defs"].values():
+        for field in struct["properties"].values():  # Releases of msgspec differ in where they put null.
+            field.get("anyOf", []).sort(key=lambda choice: choice == {"type": "null"})
     run = schema["$defs"]["Run"]
     # The struct has a default so that writers need not repeat it; a file must state it.
     run["properties"]["format"] = {"const": FORMAT}

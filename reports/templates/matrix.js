@@ -17,7 +17,10 @@ const svg = (tag, attributes, ...children) =>
   fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
 const plain = (text) => text.replace(/\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f\u202a-\u202e\u2066-\u2069]/g, "");
 const badge = (status) => html("span", { class: `badge ${status}` }, `${MARKS[status]} ${status.replace("-", " ")}`);
-const times = (ratio) => (ratio >= 1e30 ? "not finite" : String(+ratio.toPrecision(Math.abs(ratio - 1) < 0.01 ? 6 : 3)));
+function times(ratio) {
+  if (ratio >= 1e30) return "not finite";
+  return ratio >= 1e4 ? ratio.toExponential(1) : String(+ratio.toPrecision(Math.abs(ratio - 1) < 0.01 ? 6 : 3));
+}
 const rowName = (row) => [row.op || row.area, row.dtype].filter(Boolean).join(" · ");
 const cardName = (column) => [column.backend, column.card, column.simulated && "(simulated)"].filter(Boolean).join(" ");
 const stackName = (column) => Object.entries(column.versions).map((pair) => pair.join(" ")).join(", ");
@@ -42,7 +45,6 @@ function nights(row, column, most) {
 }
 
 function overview(rows, columns) {
-  const x = (ratio) => 240 + 680 * along(ratio);
   const has = (row, index) => matrix.columns[index].cells[row]?.ratio != null;
   const plotted = columns.filter((index) => rows.some((row) => has(row, index))).slice(0, PLOTTED);
   const measured = (row) => plotted.filter((index) => has(row, index));
@@ -50,14 +52,16 @@ function overview(rows, columns) {
   const name = (index) => `${cardName(matrix.columns[index])}, ${stackName(matrix.columns[index])}`;
   $("key").replaceChildren(...plotted.map((index) => html("li", {}, html("b", {}, number(index)), " ", name(index))));
   const drawn = rows.filter((row) => measured(row).length);
-  const height = 28 + 19 * drawn.length;
+  const height = 28 + 22 * drawn.length;
   $("margins").hidden = !drawn.length;
-  $("plot").replaceChildren(chart(960, height, "Largest error over bound of each row", axis(x, 18, height, 11),
+  const width = Math.min(Math.max($("plot").clientWidth, 480), 960);
+  const x = (ratio) => 200 + (width - 230) * along(ratio);
+  $("plot").replaceChildren(chart(width, height, "Largest error over bound of each row", axis(x, 18, height, 11),
     drawn.map((row, place) => {
-      const y = 32 + 19 * place;
+      const y = 32 + 22 * place;
       return [
         svg("line", { x1: x(LOW), x2: x(HIGH), y1: y, y2: y }),
-        svg("text", { x: 222, y: y + 4, "text-anchor": "end" }, rowName(matrix.rows[row])),
+        svg("text", { x: 186, y: y + 4, "text-anchor": "end" }, rowName(matrix.rows[row])),
         ...measured(row).map((index) => {
           const { ratio, status } = matrix.columns[index].cells[row];
           return svg("a", { href: `#cell-${row}-${index}` },

@@ -87,6 +87,7 @@ def test_text_from_a_device_stays_text(visit, tmp_path):
     page.click("a.cell.failed")
     assert HOSTILE[:47] in page.inner_text("dialog[open]")
     assert "\u202e" not in page.inner_text("body")
+    assert HOSTILE[:47] in page.inner_text("main > pre")
     assert page.locator("img").count() == 0
     runs = ["--baseline", str(tmp_path / "hostile-1"), "--candidate", str(tmp_path / "hostile-2")]
     assert main(["signoff", *runs, "--out", str(tmp_path / "bundle")]) == 1

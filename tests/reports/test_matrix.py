@@ -84,3 +84,14 @@ def test_the_formats_agree_and_the_exit_status_follows_the_cells(tmp_path):
     assert "| attention | attention | bfloat16 | ✓ 2 passed | ? not run | ✗ 2 failed |" in markdown
     assert "Partial: 1 of 14 default cases." in markdown
     assert [column["covered"] for column in json.loads((out / "matrix.json").read_bytes())["columns"]] == [14, 1, 14]
+
+
+def test_a_run_that_was_killed_before_it_listed_its_cases_is_incomplete(tmp_path):
+    early = make_run(2)
+    early.cases, early.catalogue, early.finished = [], [], None
+    paths = list(map(str, saved(tmp_path, make_run(1), early)))
+    assert main(["report", paths[1], "--out", str(tmp_path / "one")]) == 3
+    assert main(["report", *paths, "--out", str(tmp_path / "both")]) == 3
+    assert "cut short" in (tmp_path / "both/matrix.md").read_text()
+    assert len(matrix.merge([tmp_path / early.id, tmp_path / make_run(1).id]).columns) == 1
+    assert main(["report", *paths, *map(str, saved(tmp_path, make_run(3))), "--out", str(tmp_path / "both")]) == 0
