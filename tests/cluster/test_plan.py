@@ -1,0 +1,44 @@
+"""What `run --ray` decides without Ray."""
+
+import argparse
+from pathlib import Path
+
+from conformance.cluster import find_nodes, words_of
+from conformance.harness.options import Options, declare
+
+
+def listed(id, host, alive=True, **resources):
+    return {"NodeID": id, "NodeManagerHostname": host, "Alive": alive, "Resources": {"CPU": 8.0, **resources}}
+
+
+NODES = [
+    listed("1", "head"),
+    listed("2", "a", GPU=8.0),
+    listed("3", "a", GPU=2.0),
+    listed("4", "../b", HPU=4.0),
+    listed("5", "dead", alive=False, NPU=8.0),
+]
+
+
+def test_a_node_gets_the_options_that_were_given(monkeypatch):
+    monkeypatch.delenv("CI", raising=False)
+    options = Options(["a:B", "sim"], ["norm"], ["-x*", "y z"], "full", 7, [0, 2], 1.5, True, True, model="m", tp=2)
+    declare((parser := argparse.ArgumentParser()).add_argument)
+    assert Options.parse(parser.parse_args(words_of(options))) == options
+    assert words_of(Options()) == []
+
+
+def test_each_living_node_with_cards_runs_its_own_backend_under_its_own_name():
+    nodes = find_nodes(NODES, Options(), Path("out"))
+    assert {node.name: node.options.backend for node in nodes} == {"_._b": ["hpu"], "a-2": ["cuda"], "a-3": ["cuda"]}
+    assert all(node.options.require and node.directory.parent == Path("out/nodes") for node in nodes)
+
+
+def test_a_named_backend_picks_its_nodes():
+    assert [node.id for node in find_nodes(NODES, Options(backend=["hpu-lazy"]), Path())] == ["4"]
+    assert len(find_nodes(NODES, Options(backend=["mine:Adapter"]), Path())) == 3
+
+
+def test_power_is_never_run_across_a_cluster(cli):
+    done = cli.run("--ray", "local", "--area", "power", "--power-budget", 100)
+    assert (done.status, "power area" in done.stderr) == (2, True)
