@@ -8,6 +8,7 @@ from importlib.util import find_spec
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from backends.base import Backend
 from backends.hpu import host
@@ -105,12 +106,25 @@ class HpuBackend(HpuKernels, Backend):
         dtypes = set(self.dtypes)
         if name == "GAUDI":
             dtypes -= {"float16", "float8_e4m3fn", "float8_e5m2"}
-        if name == "GAUDI" or self.lazy:
-            dtypes -= {"int64"}  # It is silently held as int32.
         capabilities = {"exclusive", "visibility", "collectives"}
         if name not in ("GAUDI", "GAUDI2"):
             capabilities.add("e4m3-448")
         return Traits(name, self.memory().total, frozenset(dtypes), frozenset(capabilities))
+
+    def check_int64(self, low: int, high: int) -> None:
+        """Token ids and positions are int64 and fit, so only wider values are declined, not the dtype."""
+        if not -(2**31) <= low <= high < 2**31 and (self.lazy or self.runtime.get_device_name() == "GAUDI"):
+            raise Unsupported("in lazy mode, and on first-generation Gaudi, int64 is held as int32")
+
+    def to_device(self, t: Tensor) -> Tensor:
+        if t.dtype == torch.int64 and t.numel():
+            self.check_int64(int(t.min()), int(t.max()))
+        return super().to_device(t)
+
+    def random_(self, t: Tensor, low: int, high: int, *, generator: Any) -> Tensor:
+        if t.dtype == torch.int64:
+            self.check_int64(low, high - 1)
+        return super().random_(t, low, high, generator=generator)
 
     def synchronize(self) -> None:
         bridge("core").mark_step()

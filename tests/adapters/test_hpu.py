@@ -81,3 +81,14 @@ def test_only_a_forbidden_fallback_counts_as_a_limit(backend):
     assert backend.documented_limit(RuntimeError("synStatus=26 [Generic failure] Device acquire failed.")) is None
     with pytest.raises(Unsupported, match="int8"):
         backend.scaled_matmul(*[torch.ones(1, 1, dtype=torch.int8)] * 4, out_dtype=torch.bfloat16)
+
+
+def test_lazy_mode_declines_only_the_int64_values_that_it_would_cut_short(backend, monkeypatch):
+    monkeypatch.setattr(HpuBackend, "lazy", True)
+    backend.device = torch.device("cpu")
+    widest = backend.to_device(torch.tensor([-(2**31), 2**31 - 1]))
+    assert backend.random_(widest, 0, 2**31, generator=None).min() >= 0
+    with pytest.raises(Unsupported, match="int32"):
+        backend.to_device(torch.tensor([2**31]))
+    with pytest.raises(Unsupported, match="int32"):
+        backend.random_(widest, 0, 2**31 + 1, generator=None)
