@@ -63,12 +63,14 @@ def test_simulated_nights_with_a_regression(tmp_path):
 @pytest.mark.heavy("lab")
 def test_a_lab_approves_rejects_and_waives_an_upgrade(tmp_path):
     def upgrade(driver):
-        return night(tmp_path, driver, "--", "--case", "swiglu/every_value/*", backend="Host")
+        return night(
+            tmp_path, driver, "--", "--case", "swiglu/every_value/*", "--case", "swiglu/empty/*", backend="Host"
+        )
 
     assert upgrade("1.0") == 3
     assert promote(tmp_path) == 0
     assert upgrade("1.1") == 3
-    (tmp_path / "lab/scope.toml").write_text('cases = ["swiglu/every_value/*"]')
+    (tmp_path / "lab/scope.toml").write_text('cases = ["swiglu/every_value/*", "swiglu/empty/*"]')
     assert upgrade("1.1") == 0
     assert promote(tmp_path) == 0
     assert upgrade("2.0") == 1
