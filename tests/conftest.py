@@ -45,6 +45,7 @@ class Cli:
         self.folder, self.runs = folder, 0
         self.env = {name: value for name, value in os.environ.items() if not name.startswith(("CI", "PYTEST_"))}
         self.env["CONFORMANCE_LEASE_DIR"] = str(folder / "leases")
+        self.env["CONFORMANCE_STATE_DIR"] = str(folder / "state")
         self.env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
 
     def start(self, *words, **env):

@@ -3,14 +3,18 @@
 import torch
 
 from conformance.checks.kernel import forgiving
-from conformance.harness.device import Device
+from conformance.harness.device import Device, Judged
+from conformance.inputs.call import Call
 from conformance.inputs.draw import bits
 from conformance.programs import kernels
+from conformance.reference.cache import write_kv_cache
 
 
 def judge_write(
     device: Device, args: kernels.Arguments, rule: str = "cache.write", layouts: dict[str, str] | None = None
 ) -> None:
+    call = Call("write_kv_cache", write_kv_cache, args, {}, layouts or {})
+    device.judged.append(Judged(call, lambda device, call: judge_write(device, call.args, rule, call.layouts)))
     with forgiving(rule):
         written, changed = device.run(kernels.write_cache, args, layouts or {})
     slots, order = args["slots"].long().sort()
@@ -19,8 +23,8 @@ def judge_write(
         if not torch.equal(found.slots, slots):
             asked, got = set(slots.tolist()), set(found.slots.tolist())
             missed, stray = sorted(asked - got), sorted(got - asked)
-            message = f"{name}_cache: {len(missed)} slots were not written {missed[:5]}, and {len(stray)} others were {stray[:5]}"
-            device.check(rule, False, message)
+            message = f"{len(missed)} slots were not written {missed[:5]}, and {len(stray)} others were {stray[:5]}"
+            device.check(rule, False, f"{name}_cache: {message}")
             continue
         wrong = slots[(bits(found.content) != bits(args[name][order])).flatten(1).any(1)].tolist()
         device.check(rule, not wrong, f"{name}_cache: {len(wrong)} slots hold other bits than their token {wrong[:5]}")

@@ -3,12 +3,13 @@
 import contextlib
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from conformance.checks.elements import check_close
-from conformance.harness.device import Device
+from conformance.harness.device import Device, Judged
 from conformance.harness.verdict import DeviceFault, Violation
 from conformance.inputs.call import Call
 from conformance.programs import kernels
@@ -34,7 +35,7 @@ def forgiving(rule: str) -> Iterator[None]:
 
 def judge(device: Device, call: Call, rule: str = "precision.bound") -> Tensor:
     """Run one call and check its values, its inputs and its repeat. Gives the output."""
-    device.calls.append((call, rule))
+    device.judged.append(Judged(call, partial(judge, rule=rule)))
     with forgiving(rule):
         outcome: kernels.Outcome = device.run(kernels.exercise, call.op, call.args, call.kwargs, call.layouts)
     check_results(device, call, list(enumerate(outcome.results)), rule)
@@ -73,6 +74,7 @@ def judge_history(device: Device, first: Call, other: Call) -> None:
     calls = [first, other]
     for name in names:
         calls += [first, first.given(**{name: other[name]})]
+    device.judged += [Judged(first, judge), *map(Judged, calls[1:])]
     seen, intact = device.run(kernels.alternate, first.op, [(call.args, call.kwargs) for call in calls], REPEATS)
     for number, (call, results) in enumerate(zip(calls, seen, strict=True)):
         check_results(device, call, results, "effects.history" if number else "precision.bound")

@@ -7,7 +7,8 @@ from conformance.checks.health import check_result, narrow_dtype
 from conformance.harness.device import Device
 from conformance.harness.lab import Lab, gather
 from conformance.harness.server import Handle
-from conformance.harness.verdict import DeviceFault, HostFault, Violation
+from conformance.harness.survey import Site
+from conformance.harness.verdict import DeviceFault, HostFault, Verdict, Violation
 from conformance.inputs.call import Call
 from conformance.inputs.draw import Draw
 from conformance.power import ledger
@@ -26,10 +27,10 @@ COUNTERS = {
 }
 
 
-def check_history(lab: Lab, rule: str) -> None:
-    for trip in ledger.findings(lab.site.device_type):
-        lab.verdict.notes[trip.id] = trip.evidence
-        lab.verdict.breach(Violation(rule, trip.evidence, finding=trip))
+def check_history(site: Site, verdict: Verdict, rule: str) -> None:
+    for trip in ledger.findings(site.device_type):
+        verdict.notes[trip.id] = trip.evidence
+        verdict.breach(Violation(rule, trip.evidence, finding=trip))
 
 
 class Ramp:
@@ -99,7 +100,7 @@ class Ramp:
             samples.append(self.sample())
         except DeviceFault as fault:
             # Only the simulator's host can go down and leave this process to tell of it.
-            check_history(self.lab, "power.supply")
+            check_history(self.lab.site, self.lab.verdict, "power.supply")
             fault.args = (f"under {step}: {fault}",)
             raise
         for number, result in ((number, t) for number, group in enumerate(results) for t in group):

@@ -1,5 +1,6 @@
 """A worker's place at the hardware: its leases, and the device process that lives across its cases."""
 
+import math
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -9,11 +10,13 @@ from backends.spec import Card, Traits, Unsupported
 from conformance.harness import server
 from conformance.harness.device import Device
 from conformance.harness.lease import Leases, lease_names
+from conformance.harness.nursery import reuse_memory
 from conformance.harness.process import Process
 from conformance.harness.survey import Site
 from conformance.harness.verdict import DeviceFault, Verdict
 
 T = TypeVar("T")
+FIRST_TRY_SECONDS = 5.0
 
 
 def acquire(backend: server.Watched, index: int) -> Traits:
@@ -22,9 +25,9 @@ def acquire(backend: server.Watched, index: int) -> Traits:
     return traits
 
 
-def patiently(site: Site, attempt: Callable[[], T]) -> T:
+def patiently(site: Site, attempt: Callable[[], T], at_most: float = math.inf) -> T:
     """Try to acquire for as long as a card may take to come back from its last holder."""
-    deadline = time.monotonic() + site.release_seconds
+    deadline = time.monotonic() + min(site.release_seconds, at_most)
     while time.monotonic() < deadline:
         try:
             return attempt()
@@ -38,6 +41,7 @@ def patiently(site: Site, attempt: Callable[[], T]) -> T:
 class Bench:
     def __init__(self, scratch: Path, threads: int) -> None:
         self.scratch, self.threads = scratch, threads
+        reuse_memory()
         self.leases = Leases()
         self._process: Process | None = None
         self._holding: tuple[str, int] | None = None
@@ -59,7 +63,8 @@ class Bench:
                 raise fault if isinstance(fault, DeviceFault) else DeviceFault("error", str(fault)) from None
             return process
 
-        return patiently(site, attempt)
+        # Only a card that has worked is worth the whole wait.
+        return patiently(site, attempt, math.inf if (site.name, card.index) in self._traits else FIRST_TRY_SECONDS)
 
     def resident(self, site: Site, card: Card) -> Process:
         """The long-lived process on this card."""

@@ -19,6 +19,9 @@ from reports.record import Depth
 Test = TypeVar("Test", bound=Callable[..., None])
 Row = Mapping[str, Any]
 
+#: What a test can ask of its trial, by naming it as an argument.
+FIXTURES = ("device", "lab", "draw", "options", "site", "verdict")
+
 DESCRIPTIONS = {"rule": "(id, op=''): the rule that a test is for, and the backend method that it tests"}
 
 
@@ -105,7 +108,7 @@ class Spec:
 
     @property
     def dtype(self) -> str:
-        return word(self.params.get("dtype", ""))
+        return word(self.params.get("dtype") or "")
 
     @property
     def arguments(self) -> dict[str, Any]:
@@ -114,7 +117,7 @@ class Spec:
     @property
     def fixtures(self) -> list[str]:
         code = self.test.__code__
-        return [name for name in code.co_varnames[: code.co_argcount] if name in ("device", "lab", "draw", "options")]
+        return [name for name in code.co_varnames[: code.co_argcount] if name in FIXTURES]
 
 
 def expand(test: Callable[..., None], options: Options) -> Iterator[Spec]:

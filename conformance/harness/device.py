@@ -4,7 +4,7 @@ import itertools
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from backends.registry import UnknownBackend
 from backends.spec import Unsupported
@@ -16,6 +16,13 @@ from conformance.harness.verdict import DeviceFault, Verdict, Violation
 Program = Callable[..., Any]
 
 
+class Judged(NamedTuple):
+    """A kernel call that a case made, kept for `conformance repro`."""
+
+    call: Any
+    again: Any = None  #: `again(device, call)` judges a smaller call alike; None where one call proves nothing.
+
+
 class Device:
     """Runs programs, `program(backend, *args)`, within the case's time limit."""
 
@@ -25,8 +32,7 @@ class Device:
         self.limit = self.seconds_left = seconds
         #: The device has raised, so only a new process is trustworthy.
         self.tainted = False
-        #: The kernel calls that were judged here, each with its rule, for `conformance repro` to shrink.
-        self.calls: list[tuple[Any, str]] = []
+        self.judged: list[Judged] = []
         self._numbers = itertools.count()
         self._allowances: deque[float | None] = deque()
 

@@ -32,6 +32,13 @@ def die_with_parent(number: int = signal.SIGKILL) -> None:
         ctypes.CDLL(None).prctl(1, int(number))  # PR_SET_PDEATHSIG
 
 
+def reuse_memory() -> None:
+    """Have glibc keep freed memory for the next tensor, instead of faulting its pages in afresh each time."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(-1, 128 << 20)  # M_TRIM_THRESHOLD
+        mallopt(-3, 32 << 20)  # M_MMAP_THRESHOLD
+
+
 def python_command(module: str, *args: str) -> list[str]:
     """Run a module's `main` with this process's import path, so that no file of the user's shadows ours."""
     path = [os.path.abspath(entry) for entry in sys.path]
@@ -105,6 +112,7 @@ def reap(children: dict[int, socket.socket]) -> None:
 
 def preload() -> None:
     os.environ.update(HOST_ENVIRONMENT)
+    reuse_memory()
     # If this fails, a child meets the same error and reports it.
     with contextlib.suppress(Exception):
         import gc

@@ -4,6 +4,7 @@ import re
 import shlex
 import time
 import traceback
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -68,11 +69,11 @@ def tidy(text: str) -> str:
 
 
 class Trial:
-    """A test asks for its `device`, `lab`, `draw` and `options` by naming them as arguments."""
+    """Supplies the test's fixtures, runs it, and turns its ending into a status."""
 
     def __init__(self, slot: Slot, bench: Bench, options: Options) -> None:
         self.slot, self.bench, self.options = slot, bench, options
-        self.verdict = Verdict()
+        self.site, self.verdict = slot.site, Verdict()
         self.draw = Draw(options.seed, slot.spec.id)
 
     @cached_property
@@ -83,10 +84,11 @@ class Trial:
     def lab(self) -> Lab:
         return Lab(self.bench, self.slot.site, list(self.slot.cards), self.verdict, self.options.timeout)
 
-    def run(self) -> Case:
+    def run(self, body: Callable[[Device], object] | None = None) -> Case:
+        """With a `body`, that runs in the test's place."""
         case, start = self.slot.blank(), time.monotonic()
         try:
-            self._attempt()
+            self._attempt(body)
             case.status, case.message = "passed", ""
             if self.verdict.shortfalls:
                 raise self.verdict.shortfalls[0]
@@ -101,7 +103,7 @@ class Trial:
         case.notes, case.timings = self.verdict.notes, self.verdict.timings
         return case
 
-    def _attempt(self) -> None:
+    def _attempt(self, body: Callable[[Device], object] | None) -> None:
         spec, site, cards = self.slot.spec, self.slot.site, self.slot.cards
         if site.state == "absent":
             raise Unsupported(markers.absence(site.name))
@@ -109,12 +111,13 @@ class Trial:
             raise DeviceFault(
                 "error", f"the backend is there but unusable: {site.reason}", op="load", stderr=site.stderr
             )
-        for card in cards:
+        # What needs no card must be able to say why none can be had.
+        for card in cards if {"device", "lab"} & set(spec.fixtures) else ():
             if reason := spec.needs.unmet(site.device_type, len(cards), self.bench.traits(site, card)):
                 raise Unsupported(reason)
         fixtures: dict[str, Any] = {name: getattr(self, name) for name in spec.fixtures}
         try:
-            spec.test(**fixtures, **spec.arguments)
+            body(self.device) if body else spec.test(**fixtures, **spec.arguments)
         except (Violation, Unsupported):
             self._finish()
             raise
@@ -145,6 +148,7 @@ class Trial:
             case.cause = f"{subject} breaks {ending.rule} ({level}: {summary})"
         elif isinstance(ending, DeviceFault):
             case.status, case.signal, case.stderr = ending.status, ending.signal, ending.stderr
+            self.verdict.notes |= {"failed in": ending.op} if ending.op else {}
             case.cause = f"{ending.op or subject}: {headline(case.message) if ending.status == 'error' else ending}"
         else:
             case.status = "not-run"

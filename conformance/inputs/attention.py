@@ -9,7 +9,7 @@ from torch import Tensor
 
 from conformance.inputs.call import Call
 from conformance.inputs.draw import Draw
-from conformance.inputs.scores import LOUD, RECIPES, Batch
+from conformance.inputs.scores import LOUD, RECIPES, Batch, places
 from conformance.programs.layouts import Sparse
 from conformance.reference import attention as reference
 
@@ -126,7 +126,7 @@ def paged(
     columns = torch.arange(max(1, int(needed.max()) if keys else 1) + (stale != "none"))
     table = ids[used].expand(len(keys), len(columns)).masked_scatter(columns < needed[:, None], ids[:used])
     owner = torch.arange(len(keys)).repeat_interleave(lengths)
-    position = torch.arange(len(k)) - (lengths.cumsum(0) - lengths)[owner]
+    position = places(lengths)
     fills = [math.nan] * 2 if stale == "nan" else [STALE_KEY, STALE_VALUE]
     held = ids.sort().values if blocks * block * heads[1] * head > SPARSE_FROM else torch.arange(blocks)
     caches = [torch.full((len(held), block, heads[1], head), fill, dtype=dtype) for fill in fills]

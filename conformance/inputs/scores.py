@@ -17,6 +17,11 @@ from conformance.inputs.grids import FP16, FP32
 LOUD = 168.0
 
 
+def places(lengths: Tensor) -> Tensor:
+    """For sequences end to end, each token's place in its own."""
+    return torch.arange(int(lengths.sum())) - (lengths.cumsum(0) - lengths).repeat_interleave(lengths)
+
+
 @dataclass(frozen=True)
 class Batch:
     dtype: torch.dtype
@@ -37,7 +42,7 @@ class Batch:
     @cached_property
     def position(self) -> Tensor:
         """Each key's place in its sequence."""
-        return torch.arange(self.kv_shape[0]) - (self.keys.cumsum(0) - self.keys).repeat_interleave(self.keys)
+        return places(self.keys)
 
 
 Values = tuple[Tensor, Tensor, Tensor, float]
@@ -75,8 +80,12 @@ def owned(draw: Draw, b: Batch) -> Values:
     q, k = sparse_queries(draw, b, 2 * width), draw.normal(b.kv_shape, b.dtype)
     if width:
         # Stretches are told apart in binary, by terms that are zero where query and key agree.
-        rows = torch.arange(b.q_shape[0])[:, None] * (b.heads | 1) + torch.arange(b.heads)
-        favoured = (rows % stretches.repeat_interleave(b.queries)[:, None])[..., None] >> torch.arange(width) & 1
+        rows, turn = (
+            places(b.queries)[:, None] * b.heads + torch.arange(b.heads),
+            stretches.repeat_interleave(b.queries)[:, None],
+        )
+        # From the last stretch down, and one further on with each round, so that every head meets every stretch.
+        favoured = ((-1 - rows - rows // turn) % turn)[..., None] >> torch.arange(width) & 1
         own = (b.position // stretch)[:, None, None] >> torch.arange(width) & 1
         q[..., : 2 * width] = -24 * torch.cat([1 - favoured, favoured], -1)
         k[..., : 2 * width] = torch.cat([own, 1 - own], -1)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import pairwise
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,70 +20,82 @@ from conformance.reference.rounding import (
     underflow,
 )
 
-#: A hidden key's weight may be a fast exp's smallest result instead of zero.
-FLOOR = 2.0**-100
+#: The bound gives every key, hidden ones too, at least this weight: a fast exp's smallest result need not be zero.
+LIGHTEST = 1e-20
+#: Up to this error in a score, the softmax is close enough to linear.
+LINEAR = 0.25
 
 
-def score_effect(log_p: Tensor, p: Tensor, error: Tensor) -> Tensor:
-    """Weights w such that scores off by at most `error` move the output by at most `w @ |v| + sum(w) * |o|`."""
-    if not error.max() > 0.25:
-        # Up to there, exp(e) - 1 over a denominator of at least exp(-max e) is below e * (1 + 2 max e).
-        return (error * p).mul_(1 + 2 * error.max())
+class Keys(NamedTuple):
+    """k and v `[N,Sk,D]` in float64, and their magnitudes. Those serve only the bound, for which float32 will do."""
+
+    k: Tensor
+    v: Tensor
+    k_size: Tensor
+    v_size: Tensor
+
+
+def times(left: Tensor, right: Tensor) -> Tensor:
+    return (left.flatten(1, 2) @ right).unflatten(1, left.shape[1:3])
+
+
+def large_score_effect(scores: Tensor, error: Tensor, keys: Keys, want: Tensor) -> Tensor:
+    """How far the output can move when each score is off by at most `error`, however large."""
+    log_p = scores.log_softmax(-1)
     # Softmax ignores a common shift. Measuring from the top key keeps the bound small where that key dominates.
     top = log_p.argmax(-1, keepdim=True)
     anchor = error.gather(-1, top)
-    error = torch.where(anchor > 0.25, (error + anchor).scatter_(-1, top, 0.0), error)
-    weights = (log_p + error).clamp_(max=300).exp_().sub_(p).clamp_(min=0)
-    return weights / (log_p - error).exp_().sum(-1, keepdim=True)
+    error = torch.where(anchor > LINEAR, (error + anchor).scatter_(-1, top, 0.0), error)
+    weights = (log_p + error).clamp_(max=300).exp_().sub_(log_p.exp()).clamp_(min=0)
+    weights /= (log_p - error).exp_().sum(-1, keepdim=True)
+    moved = times(weights, keys.v.abs()) + weights.sum(-1, keepdim=True) * want.abs()
+    # However wrong the weights are, the output stays between the values.
+    low, high = (end[:, None, None] for end in keys.v.aminmax(dim=1))
+    return torch.minimum(moved, torch.maximum(high - want, want - low))
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None, scale: float, dtype: torch.dtype) -> Part:
-    """q `[N,G,Sq,D]` over k and v `[N,Sk,D]`, in float64. `visible` broadcasts to `[N,G,Sq,Sk]`."""
-    if not k.shape[1]:
-        zeros = torch.zeros_like(q)
-        return Part((), zeros, zeros, lambda: zeros, torch.ones_like(q, dtype=torch.bool))
-    u, tiny = roundoff(dtype), underflow(dtype)
-
-    def times(left: Tensor, right: Tensor) -> Tensor:
-        return (left.flatten(1, 2) @ right).unflatten(1, q.shape[1:3])
-
-    scores, terms = times(q * scale, k.mT), times(q.abs() * abs(scale), k.abs().mT)
+def attend(q: Tensor, keys: Keys, visible: Tensor | None, scale: float) -> Part:
+    """q `[N,G,Sq,D]` over these keys. `visible` broadcasts to `[N,G,Sq,Sk]`."""
+    if not keys.k.shape[1]:
+        zeros = torch.zeros_like(q, dtype=torch.float64)
+        return Part((), zeros, zeros, lambda: zeros, zeros == 0)
+    u, tiny = roundoff(q.dtype), underflow(q.dtype)
+    scores = times(q.double() * scale, keys.k.mT)
     keyless: Tensor | None = None
-    seen: Tensor | float = 1.0
-    count: Tensor | float = k.shape[1]
+    count: Tensor | int = keys.k.shape[1]
     if visible is not None:
-        seen, count = visible.double(), visible.sum(-1, keepdim=True).double()
+        count = visible.sum(-1, keepdim=True)
         if not count.all():
             keyless = count == 0
             visible = visible | keyless
         scores.masked_fill_(~visible, -math.inf)
-    log_p = scores.log_softmax(-1)
-    p = log_p.exp()
-    want, v_size = times(p, v), v.abs()
-    size = want.abs()
-    gap = (scores - scores.amax(-1, keepdim=True)).clamp_(min=-1e3)
-    # Adding zero is exact, so only a query's other channels count.
-    error = exp_error(gap).addcmul_(terms, (q.count_nonzero(-1)[..., None] + 8.0) * U32).mul_(seen).nan_to_num_(0.0)
-    summing = (count + 32) * U32
+    p = scores.softmax(-1)
+    want, weight = times(p, keys.v), p.float().clamp_(min=LIGHTEST)
+    size, summing = want.abs(), (count + 32) * U32
+    lost = keys.v_size.sum(1)[:, None, None].double() + 1
+    terms = times(q.float().abs() * abs(scale), keys.k_size.mT)
+    # -log p is at least the gap to the maximum. Adding zero is exact, so only a query's other channels count.
+    log_weight = weight.log()
+    error = exp_error(log_weight).addcmul_(terms, (q.count_nonzero(-1)[..., None] + 8.0) * U32).nan_to_num_(0.0)
 
     def total(error: Tensor, of_p: float, of_want: float, of_tiny: float) -> Tensor:
-        effect = score_effect(log_p, p, error)
-        rounding = times((of_p + summing) * p + of_tiny * seen, v_size)
-        rounding += (of_want + summing + count * of_tiny) * size + (tiny + FLOOR)
-        moved = times(effect, v_size).addcmul_(effect.sum(-1, keepdim=True), size)
-        if error.max() > 1e-3:
-            # However wrong the weights are, the output stays between the values.
-            low, high = (end[:, None, None] for end in v.aminmax(dim=1))
-            moved = torch.minimum(moved, torch.maximum(high - want, want - low)).mul_(1 + of_p + of_want)
-        return rounding.add_(moved)
+        bound = (of_want + summing + count * of_tiny) * size + of_tiny * lost
+        if (worst := float(error.max())) > LINEAR:
+            bound += large_score_effect(scores, error.double(), keys, want) * (1 + of_p + of_want)
+            return bound.add_(times(weight * (of_p + summing), keys.v_size))
+        # exp(e) - 1, over a denominator of at least exp(-worst), is below e * (1 + 2 worst).
+        effect = (error * weight).mul_(1 + 2 * worst)
+        bound.addcmul_(effect.sum(-1, keepdim=True), size)
+        return bound.add_(times(effect.add_(weight * (of_p + summing)), keys.v_size))
 
     # Each probability is rounded once, in the weighted sum and perhaps in the denominator; then the output is.
     bound = total(error, u * (1 + 2 * u), 2 * u, tiny)
 
     def coarse() -> Tensor:
-        c = coarse_roundoff(dtype)
+        c = coarse_roundoff(q.dtype)
         # Both factors and their product; the score before and after scaling, and the scale; its gap to the maximum.
-        rounded = (3 * terms + 3 * scores.nan_to_num(neginf=0.0).abs() + 2 * gap.abs()) * seen * c
+        rounded = 3 * terms + 3 * scores.abs() + 2 * (scores.amax(-1, keepdim=True) - scores)
+        rounded = (c * rounded).nan_to_num_(0.0, 0.0).float()
         return (total(error + rounded, 6 * c, 4 * c, 2 * tiny) + count * tiny - bound).clamp_(min=0)
 
     if keyless is not None:
@@ -94,19 +107,21 @@ def sequences(
     q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool, window: int | None, mask: Tensor | None
 ) -> Iterator[Part]:
     """Parts over q `[N,G,Sq,D]`, for k and v `[N,Sk,D]` and a mask `[N,G,Sq,Sk]`."""
-    (count, group, queries, head), keys = q.shape, k.shape[1]
-    for batch in chunks(count, max(group * queries * max(keys, head), keys * head)):
-        k64, v64 = k[batch].double(), v[batch].double()
+    (count, group, queries, head), length = q.shape, k.shape[1]
+    # Keys that no query sees need no converting.
+    start = max(0, length - queries - window + 1) if window else 0
+    for batch in chunks(count, max(group * queries * max(length, head), length * head)):
+        seen = k[batch, start:], v[batch, start:]
+        keys = Keys(seen[0].double(), seen[1].double(), seen[0].abs().float(), seen[1].abs().float())
         # At least 64 rows at a time, or passes over long keys would outweigh the products.
-        for rows in chunks(queries, min(max(keys, head), 2048) * group):
-            first, last = rows.start + keys - queries, rows.stop + keys - queries
-            span = slice(max(0, first - window + 1) if window else 0, max(0, last) if causal else keys)
-            visible = None if mask is None else mask[batch, :, rows, span]
-            if causal:
-                behind = torch.arange(first, last)[:, None] - torch.arange(span.start, span.stop)
-                band = (behind >= 0) & (behind < (window or keys))
-                visible = band if visible is None else band & visible
-            part = attend(q[batch, :, rows].double(), k64[:, span], v64[:, span], visible, scale, q.dtype)
+        for rows in chunks(queries, min(max(length, head), 2048) * group):
+            first, last = rows.start + length - queries, rows.stop + length - queries
+            low, high = max(0, first - window + 1) if window else 0, max(0, last) if causal else length
+            visible = None if mask is None else mask[batch, :, rows, low:high]
+            if causal and last - first > 1:
+                visible = torch.ones(last - first, high - low, dtype=torch.bool) if visible is None else visible
+                visible = visible.tril(first - low).triu_(first - low + 1 - (window or length + 1))
+            part = attend(q[batch, :, rows], Keys(*(t[:, low - start : high - start] for t in keys)), visible, scale)
             yield replace(part, where=(batch, slice(0, group), rows))
 
 

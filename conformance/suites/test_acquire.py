@@ -6,6 +6,8 @@ from conformance.checks.health import check_computes, check_holds, must_work, re
 from conformance.checks.power import check_history
 from conformance.harness.catalogue import cases, rule
 from conformance.harness.lab import Lab
+from conformance.harness.survey import Site
+from conformance.harness.verdict import Verdict
 from conformance.inputs.draw import Draw
 from conformance.programs import lifecycle
 
@@ -14,12 +16,12 @@ WAYS = {"spawn": "spawned workers", "ray": "Ray actors"}
 
 
 @rule("acquire.install")
-def test_preflight(lab: Lab) -> None:
-    """What the adapter saw of the installation before any kernel ran."""
-    lab.verdict.notes |= {finding.id: f"{finding.cause} {finding.next_step}" for finding in lab.site.findings}
-    for finding in lab.site.findings:
-        lab.check("acquire.install", finding.severity != "error", finding.evidence or finding.cause, finding)
-    check_history(lab, "power.history")
+def test_preflight(site: Site, verdict: Verdict) -> None:
+    """What the adapter saw of the installation before any kernel ran. It needs no card."""
+    verdict.notes |= {finding.id: f"{finding.cause} {finding.next_step}" for finding in site.findings}
+    for finding in site.findings:
+        verdict.check("acquire.install", finding.severity != "error", finding.evidence or finding.cause, finding)
+    check_history(site, verdict, "power.history")
 
 
 @rule("acquire.identity")

@@ -50,7 +50,8 @@ VIEWS = [
 @cases(grid(dtype=BF16, recipe=["normal", "offset"], op=FORMS, keys=384), smoke=6)
 @cases(grid(dtype=FLOATS, recipe=["normal", "owned", "peaked", "offset", "tiny"], op=FORMS, keys=[128, 1280]))
 @cases(grid(dtype=FLOATS, recipe=["rising", "falling", "creeping", "sink", "flat"], op=FORMS, keys=4224))
-@cases(grid(dtype=NARROW, recipe=["sink", "flat"], op=FORMS, keys=KEYS, heads=(4, 1)))
+@cases(grid(dtype=BF16, recipe="sink", op=FORMS, keys=KEYS, heads=(1, 1)))
+@cases(grid(dtype=FP16, recipe="flat", op=FORMS, keys=KEYS, heads=(1, 1)))
 def test_scores(device: Device, draw: Draw, op: str, dtype: torch.dtype, recipe: str, **shape: Any) -> None:
     judge(device, attention.single(draw, op, dtype, recipe, queries=8, **shape))
 

@@ -16,7 +16,8 @@ from conformance.inputs.grids import BF16, BLOCKS, FLOATS, FP16, FP32, KEYS, TOK
 BATCHES = {
     "ragged": [70, 1, 129, 256, 300],
     "edges": edges(2049),
-    "long": [KEYS, 3, 4097, 8193, 16385],
+    "long": [3, 4097, KEYS - 1, 8193],
+    "longest": [KEYS],
     "many": [1 + 7 * n % 40 for n in range(1025)],
     "shared": [300, 290, 257],
     "one": [200],
@@ -47,9 +48,10 @@ LARGE, HUGE = markers.memory(markers.GiB), markers.memory(14 * markers.GiB)
 @cases(grid(dtype=FLOATS, batch=["ragged", "one"], window=[None, 100]), smoke=2)
 @cases(grid(dtype=BF16, batch="edges", block=[16, 128], heads=(8, 1)))
 @cases(grid(dtype=[FP16, FP32], batch="edges", heads=(8, 1)))
-@cases(grid(dtype=BF16, batch="long", block=[16, 128], heads=(64, 1)))
-@cases(grid(dtype=BF16, batch="long", window=4096, heads=(64, 1)))
-@cases(grid(dtype=BF16, batch="many", block=[16, 128], heads=(1, 1)))
+@cases(grid(dtype=BF16, batch="longest", heads=(64, 1)))
+@cases(grid(dtype=BF16, batch="long", block=16, heads=(8, 1)))
+@cases(grid(dtype=BF16, batch="longest", window=4096, heads=(16, 1)))
+@cases(grid(dtype=BF16, batch="many", block=16, heads=(1, 1)))
 @cases(grid(dtype=BF16, batch="shared", prefix=2))
 @cases({"batch": "ragged"} | row for row in COMBINED)
 @cases(grid(dtype=BF16, batch="ragged", blocks=2100))

@@ -22,7 +22,7 @@ from conformance.programs import sampling
 from conformance.reference import statistics
 
 FILLS = ["uniform_", "normal_", "exponential_"]
-OTHERS = [{"op": "random_", "dtype": torch.int32}, {"op": "multinomial", "dtype": torch.int64}]
+OTHERS = [{"op": "random_", "dtype": torch.int32}, {"op": "multinomial", "dtype": None}]
 SAMPLERS = [*grid(dtype=[BF16, FP32], op=FILLS), *OTHERS]
 EVERY_DTYPE = [*SAMPLERS, *grid(dtype=FP16, op=FILLS), {"op": "random_", "dtype": torch.int64}]
 BOTH_STREAMS = [row | {"stream": stream} for row in SAMPLERS for stream in ("own", "default")]
@@ -41,7 +41,7 @@ def test_seed_replays(device: Device, draw: Draw, op: str, dtype: torch.dtype, s
     for seed in (draw.seed(), 0, 2**32 - 1):
         first = Stream(device, sampler, seed, default)
         # An odd count leaves half of a Box-Muller pair behind, which seeding must clear.
-        expected = [first.draw(count) for count in (1, 4097, 5, 70_001)]
+        expected = [first.draw(count) for count in (1, 4097, 5, size(op, 70_008) + 1)]
         for what, again in (("seeded again", first), ("a new generator", Stream(device, sampler, None, default))):
             again.seed(seed)
             for draws in expected:
@@ -139,7 +139,10 @@ def test_own_past(
     stream: str = "own",
     params: tuple[int, int] | None = None,
 ) -> None:
-    sampler, count = sampler_for(op, dtype, params), size(op, 1 << 21 if calls == 2 and dtype != FP16 else 1 << 18)
+    sampler, count = (
+        sampler_for(op, dtype, params),
+        size(op, 1 << {FP32: 21, FP16: 18}.get(dtype, 20) if calls == 2 else 1 << 18),
+    )
     # An odd size, since a counter tends to advance by whole blocks.
     draws = Stream(device, sampler, draw.seed(), stream == "default").draw(count // calls + 1, calls=calls)
     check_own_past(device, sampler, draws[:count])

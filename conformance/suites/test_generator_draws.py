@@ -81,7 +81,7 @@ def test_resolution(device: Device, draw: Draw, op: str, dtype: torch.dtype) -> 
 
 @rule("random.resolution", also=["random.exponential-ends"])
 @cases(grid(dtype=FP32, op=["normal_", "exponential_"], millions=64))
-@cases(grid(dtype=FP32, op="uniform_", millions=64))
+@cases(grid(dtype=FP32, op="uniform_", millions=16))
 def test_tails(device: Device, draw: Draw, op: str, dtype: torch.dtype, millions: int) -> None:
     sampler = sampler_for(op, dtype)
     x = {

@@ -22,6 +22,6 @@ def asked_for(**row: object) -> Callable[[Options], list[Row]]:
 @cases(asked_for(seconds=10, hertz=(0.2, 0.5, 2, 5, 20, 100)), depth="full")
 def test_ramp(lab: Lab, draw: Draw, options: Options, seconds: float, hertz: tuple[float, ...]) -> None:
     """A host that a step has taken down gets no more load until someone has looked at it."""
-    check_history(lab, "power.supply")
+    check_history(lab.site, lab.verdict, "power.supply")
     assert options.power_budget
     Ramp(lab, draw, options.power_budget, seconds).climb(hertz)

@@ -1,0 +1,1 @@
+"""Turning a failing kernel case into a small folder that a vendor can run."""
