@@ -42,9 +42,12 @@ def reservations(model: Model, run: Run, backend: str, own: list[Case], others: 
     found += dict.fromkeys(f"{TOO_SMALL}: {case.message}" for case in own if TOO_SMALL in case.notes)
     dtypes = {"", model.dtype, *(scheme.dtype for scheme in model.quantization.schemes)}
     unused = {"attention", "scaled_matmul", "cast", "swiglu", "rms_norm"} - {case.op for case in own}
-    related = [case for case in others if case.status in FAILURES and case.dtype in dtypes and case.op not in unused]
-    if related:
-        found.append(f"other cases of this run fail in what it relies on: {', '.join(by_subject(related))}")
+    related = [case for case in others if case.dtype in dtypes and case.op not in unused]
+    related = [case for case in related if model.tp > 1 or case.area != "collectives"]
+    if failing := by_subject(case for case in related if case.status in FAILURES):
+        found.append(f"other cases of this run fail in what it relies on: {', '.join(failing)}")
+    if coarse := by_subject(c for c in related if c.status == "degraded" and c.rule.startswith("precision.")):
+        found.append(f"other cases of this run find reduced precision in {', '.join(coarse)}")
     if run.stack.backends[backend].simulated or any(case.simulated for case in own):
         found.append("the backend is simulated, so this says nothing of any hardware")
     return found + [f"the run is incomplete: {problem}" for problem in run.problems]
@@ -57,6 +60,8 @@ def conclude(model: Model, run: Run, backend: str) -> tuple[str, list[str]]:
     cases = [case for case in run.cases if case.backend == backend]
     own = [case for case in cases if case.id.startswith(PREFIX)]
     blocking = by_subject(c for c in own if c.status in (*FAILURES, "unsupported") and TOO_SMALL not in c.notes)
+    if len(blocking) > 1 and "decoder" in blocking and blocking["decoder"].status == "unsupported":
+        del blocking["decoder"]  # The op that declined is named already.
     reduced = by_subject(case for case in own if case.status == "degraded")
     lines = explained(reduced | blocking)
     # A case has to have run on every card.

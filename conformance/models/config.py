@@ -79,7 +79,7 @@ def read_windows(text: Fields, family: Family, layers: int, positions: int) -> t
     if kinds := text.words("layer_types"):
         sliding = {kind == "sliding_attention" for kind in kinds}
     elif (full := text.get("max_window_layers")) is not None:
-        full = full and text.size("max_window_layers")
+        full = 0 if full == 0 else text.size("max_window_layers")
         sliding = {full == 0, full < layers}
     else:
         sliding = {True, not family.alternating}

@@ -54,9 +54,10 @@ FAMILIES = {
     "phi3": Family({"rms_norm_eps": 1e-5, "max_position_embeddings": 4096}, (3072, 8192, 32, 32, 32064)),
     "phimoe": Family(MISTRAL | {"rms_norm_eps": 1e-5, "num_local_experts": 16}, layer_norm=True),
 }
-FAMILIES |= {name + end: FAMILIES["qwen2"] for name in ("qwen2_vl", "qwen2_5_vl") for end in ("", "_text")}
-FAMILIES |= {"gemma3": FAMILIES["gemma3_text"], "qwen3_vl_text": FAMILIES["qwen3"]}
-FAMILIES["ministral"] = replace(FAMILIES["mistral"], alternating=True)
+QWEN2_VL = Family(QWEN | {"num_key_value_heads": 8}, qkv_bias=True)
+FAMILIES |= {name + end: QWEN2_VL for name in ("qwen2_vl", "qwen2_5_vl") for end in ("", "_text")}
+FAMILIES |= {"qwen3_vl_text": replace(FAMILIES["qwen3"], sizes=())}
+FAMILIES |= {"gemma3": FAMILIES["gemma3_text"], "ministral": FAMILIES["mistral"]}
 
 #: Fields that, when set, call for something that no kernel of the contract does.
 UNTESTED = {

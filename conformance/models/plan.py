@@ -44,9 +44,11 @@ def plan(model: Model) -> dict[str, list[Row]]:
     lm_head = {"matrix": "lm_head", "recipe": "positive", "m": 4, "k": model.hidden, "n": model.vocabulary_share}
     normed = [((), model.hidden), *[((model.heads,), model.head)] * model.qk_norm] * model.rms_norm
     inputs = sorted({k for k, _ in model.projections.values()})
-    batches = [("ragged", "owned"), ("ragged", "peaked"), ("long", "owned")]
+    # Toy models have too few channels to give each key one.
+    telling = "owned" if model.head >= 32 else "normal"
+    batches = [("ragged", telling), ("ragged", "peaked"), ("long", telling)]
     rope = {"head": model.head, "rotary": model.rotary, "positions": min(model.positions, POSITIONS)}
-    rows: dict[str, list[Row]] = {
+    return {
         "memory": [{"weights": model.weight_bytes, "tp": model.tp}],
         "norm": [
             own | {"recipe": recipe, "tokens": (tokens, *heads), "width": width, "eps": model.eps}
@@ -82,4 +84,3 @@ def plan(model: Model) -> dict[str, list[Row]]:
         "collectives": [own | {"world": model.tp, "width": model.hidden, "logits": model.vocabulary_share}]
         * (model.tp > 1),
     }
-    return rows

@@ -1,0 +1,124 @@
+import json
+
+import pytest
+
+from conformance.models.answer import TOO_SMALL, answers
+from conformance.models.config import parse
+from conformance.models.plan import plan
+from conformance.models.presets import FP8, PRESETS, W8A8
+from reports.record import BackendInfo, Case, Run, Settings, Stack
+from tests.model.configs import GEMMA3, LLAMA, TINY
+
+MODEL = parse("m", LLAMA, 2)
+OPS = {"norm": "rms_norm", "rope": "rope", "linear": "linear"}
+
+
+def passing(model=MODEL, devices="0"):
+    cases = [
+        Case(f"model/rank_{test}/{number}", "box", device, "model", "passed", "", op=OPS.get(test, ""))
+        for test, rows in plan(model).items()
+        for number in range(len(rows))
+        for device in devices
+    ]
+    stack = Stack(backends={"box": BackendInfo("present")})
+    return Run(id="", started="", finished="", settings=Settings(), stack=stack, cases=cases)
+
+
+def answer(run, model=MODEL):
+    (text,) = answers(model, run)
+    return text.partition(" on box: ")[2]
+
+
+def last(run, test):
+    return [case for case in run.cases if f"rank_{test}/" in case.id][-1]
+
+
+@pytest.mark.parametrize("config", [*PRESETS.values(), TINY | {"max_position_embeddings": 16}])
+def test_works_when_every_case_passes(config):
+    model = parse("m", config, 2)
+    assert answer(passing(model), model) == "works"
+
+
+@pytest.mark.parametrize(
+    ("status", "verdict"),
+    [
+        ("degraded", "works with reduced precision"),
+        *((status, "blocked by rope") for status in ("failed", "error", "crashed", "timeout", "unsupported")),
+        *((status, "no answer, because some of its cases did not run") for status in ("not-run", "skipped")),
+    ],
+)
+def test_one_case_on_one_card_decides(status, verdict):
+    run = passing(devices="01")
+    case = last(run, "rope")
+    case.status, case.message = status, "the \x1b[2Jreason"
+    headline, detail = answer(run).split("\n")
+    assert headline == verdict
+    assert "rope" in detail
+    assert "the reason" in detail
+
+
+def test_no_case_can_be_left_out():
+    run = passing()
+    cases = run.cases
+    for case in cases:
+        run.cases = [other for other in cases if other is not case]
+        assert answer(run).startswith("no answer")
+
+
+def test_absent_hardware():
+    run = passing()
+    run.stack.backends["box"].state = "absent"
+    assert answer(run) == "no answer, because the hardware is absent"
+
+
+def test_reservations():
+    run = passing()
+    run.stack.backends["box"].simulated, run.problems = True, ["interrupted"]
+    few = last(run, "collectives")
+    few.status, few.message, few.notes = "unsupported", "needs 2 cards", {TOO_SMALL: "needs 2 cards"}
+    run.cases += [
+        Case("norm/range", "box", "0", "norm", "failed", "", op="rms_norm", dtype="bfloat16"),
+        Case("rope/range", "box", "0", "rope", "failed", "", op="rope", dtype="float16"),
+        Case("matmul/bias", "box", "0", "matmul", "degraded", "", "precision.bias", "linear", "bfloat16"),
+        Case("matmul/cast", "box", "0", "matmul", "failed", "", op="cast", dtype="bfloat16"),
+    ]
+    assert answer(run).split("\n  - ") == [
+        "works as far as tested, but:",
+        "machine too small: needs 2 cards",
+        "other cases of this run fail in what it relies on: rms_norm",
+        "other cases of this run find reduced precision in linear",
+        "the backend is simulated, so this says nothing of any hardware",
+        "the run is incomplete: interrupted",
+    ]
+
+
+def test_untested_needs_are_named():
+    model = parse("m", GEMMA3)
+    assert answer(passing(model), model).split("\n  - ") == [
+        "works as far as tested, but:",
+        "not tested: an image encoder (vision_config)",
+        "not tested: the activation gelu_pytorch_tanh (hidden_activation)",
+    ]
+
+
+def run_model(cli, config, *words, **env):
+    (cli.folder / "config.json").write_text(json.dumps(config))
+    return cli.run("--model", ".", "--case", "model/rank_*", *words, "--", "-n0", **env)
+
+
+def test_faults_at_the_models_own_shapes_block_it(cli):
+    backends = [f"--backend=tests.model.kernels:{name}" for name in ("OddWidths", "MissingSwiglu")]
+    config = TINY | {"num_attention_heads": 3, "num_key_value_heads": 1, "intermediate_size": 88}
+    done = run_model(cli, config | {"quantization_config": W8A8}, *backends)
+    odd, missing = (text.partition("\n")[0].rpartition(": ")[2] for text in done.run.answers)
+    assert (done.status, odd, missing) == (1, "blocked by paged_attention, swiglu", "blocked by swiglu")
+    stopped = [case for case in done.cases if "decoder" in case.id and case.status == "error"]
+    assert ["layer 0, activation (swiglu)" in case.message for case in stopped] == [True]
+
+
+def test_a_small_simulated_machine(cli):
+    config = TINY | {"num_hidden_layers": 8000, "head_dim": 8, "sliding_window": 100, "quantization_config": FP8}
+    done = run_model(cli, config, "--backend", "sim", "--tp", 2, CONFORMANCE_SIM="cards=1,memory=256")
+    verdict, *lines = done.run.answers[0].split("\n")
+    assert (done.status, verdict.rpartition("sim: ")[2]) == (0, "works as far as tested, but:")
+    assert all(text in "".join(lines) for text in ("the weights take", "needs 2 cards", "simulated"))

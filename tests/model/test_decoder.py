@@ -1,0 +1,84 @@
+import re
+
+import pytest
+import torch
+
+from backends.cpu import CpuBackend
+from conformance.checks import decoder as checks
+from conformance.harness.verdict import Violation
+from tests.model import kernels
+from tests.model.local import serve
+
+BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+EVERYTHING = {"window": 100, "qk_norm": True, "qkv_bias": True, "rotary": 16}
+
+
+def share_of_limit(verdict):
+    error, limit = map(float, re.fullmatch(r"within (\S+) of .* explains (\S+)", verdict.notes["logits"]).groups())
+    return error / limit
+
+
+@pytest.mark.parametrize(
+    ("backend", "dtype", "shape"),
+    [(CpuBackend, BF16, EVERYTHING), (CpuBackend, FP16, {}), (CpuBackend, FP32, {}), (kernels.RoundsOnce, BF16, {})],
+)
+def test_right_kernels_pass(backend, dtype, shape):
+    verdict = serve(backend, dtype, **shape)
+    assert not verdict.shortfalls
+    assert share_of_limit(verdict) < 0.5
+
+
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("backend", [kernels.RoundsEverything, kernels.Truncates, kernels.RoundsOtherwiseUnwatched])
+def test_coarse_kernels_stay_within_the_logits_limit(backend, seed):
+    verdict = serve(backend, BF16, seed, **EVERYTHING if seed % 2 else {})
+    assert {shortfall.rule for shortfall in verdict.shortfalls} <= {"precision.float32"}
+    assert share_of_limit(verdict) < 1
+
+
+def test_reduced_precision_names_its_first_op():
+    verdict = serve(kernels.RoundsEverything, BF16)
+    assert "one-shot prefill, layer 0, input_norm (rms_norm)" in str(verdict.shortfalls[0])
+
+
+@pytest.mark.parametrize(
+    ("backend", "rule", "where"),
+    [
+        (kernels.SwappedHalves, "precision.bound", "one-shot prefill, layer 0, activation (swiglu)"),
+        (kernels.TopLeftMask, "precision.bound", "prefill chunk 2, layer 0, attention (varlen_attention)"),
+        (kernels.FirstBlockOnly, "precision.bound", "decode step 1, layer 0, attention (paged_attention)"),
+        (kernels.DropsSmallWrites, "cache.write", "decode step 1, layer 0, cache write (write_kv_cache)"),
+        (kernels.PositionsFromZero, "precision.bound", "prefill chunk 2, layer 0, rope of q (rope)"),
+        (kernels.RemembersWeight, "precision.bound", "one-shot prefill, layer 1, qkv_proj (linear)"),
+        (kernels.ReusesOutput, "effects.memory", "one-shot prefill, layer 0, activation (swiglu)"),
+        (kernels.WrongForm, "form.result", "decode step 1, layer 0, attention (paged_attention)"),
+        (kernels.ReadsTooEarly, "precision.bound", "no wait between ops, first divergence in decode step 1, layer 0"),
+        (kernels.UsesFreedMemory, "model.logits", "the logits leave the reference in one-shot prefill"),
+        (kernels.ConstantWeights, "weights.dummy", "draws"),
+        (kernels.SamplesAnything, "random.zero-class", "outside the top 8"),
+    ],
+)
+def test_a_fault_is_caught_and_placed(backend, rule, where):
+    with pytest.raises(Violation, match=re.escape(where)) as caught:
+        serve(backend, BF16, intermediate=192, vocabulary=64, hidden=96)
+    assert caught.value.rule == rule
+
+
+@pytest.mark.parametrize("backend", [kernels.SwappedHalves, kernels.TopLeftMask, kernels.FirstBlockOnly])
+def test_the_logits_alone_show_a_fault(backend, monkeypatch):
+    monkeypatch.setattr(checks, "check_ops", lambda *_: None)
+    assert [shortfall.rule for shortfall in serve(backend, BF16).shortfalls] == ["model.drift"]
+
+
+def test_a_broken_all_reduce_is_placed(cli):
+    broken = "tests.model.kernels:ReducesNothingLarge"
+    done = cli.run("--case", "model/tensor_parallel/*", "--backend", broken, "--", "-n0")
+    (parallel,) = done.cases
+    assert (done.status, done.run.answers) == (1, [])
+    assert (parallel.status, parallel.rule) == ("failed", "collectives.sum")
+    assert "decode step 1, layer 0, o_proj (all_reduce) on rank 0" in parallel.message
+
+
+def test_tensor_parallel_on_two_cards(cli):
+    done = cli.run("--case", "model/tensor_parallel/*", "--backend", "sim", "--", "-n0", CONFORMANCE_SIM="cards=2")
+    assert [(case.device, case.status) for case in done.cases] == [("0", "passed"), ("1", "passed")]

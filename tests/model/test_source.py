@@ -1,0 +1,132 @@
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import pytest
+
+from conformance.models import source
+from conformance.models.config import parse
+from reports.outcome import UsageError
+from tests.model.configs import LLAMA, TINY
+
+TOKEN = "hf_not-a-real-token"
+CONFIG = "/org/name/resolve/main/config.json"
+
+
+@pytest.fixture
+def serve():
+    servers = []
+
+    def start(pages):
+        """A page is a config, or an address to redirect to. Gives the address, and the requests as they come."""
+        requests = []
+
+        class Handler(BaseHTTPRequestHandler):
+            def do_GET(self):
+                requests.append((self.path, self.headers["Authorization"]))
+                page = pages.get(self.path)
+                self.send_response(404 if page is None else 307 if isinstance(page, str) else 200)
+                if isinstance(page, str):
+                    self.send_header("Location", page)
+                self.end_headers()
+                self.wfile.write(json.dumps(page).encode())
+
+            def log_message(self, *_):
+                pass
+
+        servers.append(HTTPServer(("127.0.0.1", 0), Handler))
+        threading.Thread(target=servers[-1].serve_forever, args=(0.01,), daemon=True).start()
+        return f"http://127.0.0.1:{servers[-1].server_port}", requests
+
+    yield start
+    for server in servers:
+        server.shutdown()
+        server.server_close()
+
+
+@pytest.fixture(autouse=True)
+def hub(serve, monkeypatch, tmp_path):
+    """No test reaches any Hub but this one."""
+    pages = {}
+    address, requests = serve(pages)
+    for name, value in {"HF_ENDPOINT": address, "HF_TOKEN": TOKEN, "HF_HUB_OFFLINE": "", "no_proxy": "*"}.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.chdir(tmp_path)
+    return pages, requests
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_folder_or_file(tmp_path, encoding):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA, indent=1), encoding, newline="\r\n")
+    for name in (".", "config.json"):
+        assert source.load(name, 2) == parse(name, LLAMA, 2)
+
+
+def test_quantization_in_a_side_file_is_not_missed(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA))
+    (tmp_path / "hf_quant_config.json").write_text("{}")
+    assert source.load(".").untested == ("the quantization that hf_quant_config.json describes",)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [(None, "config.json cannot be read"), (b"{", "line 1"), (b"\xff\x00\x80", "not JSON"), (b"[" * 10**5, "not JSON")],
+    ids=["missing", "cut", "binary", "deep"],
+)
+def test_unreadable(tmp_path, content, message):
+    if content:
+        (tmp_path / "config.json").write_bytes(content)
+    with pytest.raises(UsageError, match=message):
+        source.load(".")
+
+
+def test_weights_are_not_read_whole(tmp_path):
+    with (tmp_path / "model.safetensors").open("wb") as file:
+        file.truncate(source.LIMIT + 1)
+    with pytest.raises(UsageError, match="over 16 MiB"):
+        source.load("model.safetensors")
+
+
+@pytest.mark.parametrize("name", ["", "llama", "models/typo", "a/config.json", "/no/such", "../x", "a/b?c"])
+def test_a_mistyped_path_is_not_sent_to_the_hub(hub, tmp_path, name):
+    (tmp_path / "models").mkdir()
+    with pytest.raises(UsageError, match=r"no such file or folder.*qwen2\.5-0\.5b"):
+        source.load(name)
+    assert not hub[1]
+
+
+def test_the_token_stays_with_the_hub(hub, serve):
+    storage, seen = serve({"/blob": LLAMA})
+    hub[0].update({CONFIG: "/cache", "/cache": f"{storage}/blob"})
+    assert source.load("org/name") == parse("org/name", LLAMA)
+    assert (hub[1], seen) == ([(CONFIG, f"Bearer {TOKEN}"), ("/cache", f"Bearer {TOKEN}")], [("/blob", None)])
+
+
+@pytest.mark.parametrize(
+    ("variables", "message"),
+    [({}, "404.*HF_TOKEN"), ({"HF_HUB_OFFLINE": "1"}, "HF_HUB_OFFLINE"), ({"HF_TOKEN": f"{TOKEN}\nx"}, "check HF_")],
+)
+def test_hub_errors(monkeypatch, variables, message):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(UsageError, match=message) as caught:
+        source.load("org/name")
+    assert TOKEN not in str(caught.value)
+
+
+def test_a_run_fetches_once_and_records_no_token(hub, cli):
+    hub[0][CONFIG] = TINY
+    done = cli.run("--backend", "cpu", "--model", "org/name", "--tp", 2, "--case", "model/rank_*")
+    assert (done.status, len(hub[1])) == (0, 1)
+    assert done.run.answers == ["org/name (bfloat16, tp 2, context up to 512) on cpu: works"]
+    assert done.run.answers[0] in done.stdout
+    assert not [path for path in done.directory.rglob("*") if path.is_file() and TOKEN.encode() in path.read_bytes()]
+
+
+@pytest.mark.parametrize(
+    ("words", "message"), [(["--model", "qwen2.5-0.5b", "--tp", 4], "num_attention_heads"), (["--tp", 2], "--model")]
+)
+def test_wrong_usage_leaves_no_run_directory(cli, words, message):
+    done = cli.run("--backend", "cpu", *words)
+    assert (done.status, len(done.stderr.splitlines()), done.directory.exists()) == (2, 1, False)
+    assert message in done.stderr
