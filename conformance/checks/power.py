@@ -1,5 +1,8 @@
 """Climb the ramp: each step on disk first, within the budget, and with results and counters checked after it."""
 
+import select
+import time
+
 from torch import Tensor
 
 from backends.spec import Reading, Unsupported
@@ -18,6 +21,9 @@ from conformance.programs.layouts import same_bits
 from conformance.reference import matmul
 
 WIDTH, SIMULATED_WIDTH = 8192, 64
+SAMPLE_SECONDS = 0.02
+#: Some sensors give the mean of the last second.
+SENSOR_SECONDS = 2.0
 BMC = "Read the BMC's event log (`ipmitool sel elist`)"
 COUNTERS = {
     "brake_count": ("power.brake", "the power brake's counter"),
@@ -33,14 +39,20 @@ def check_history(site: Site, verdict: Verdict, rule: str) -> None:
         verdict.breach(Violation(rule, trip.evidence, finding=trip))
 
 
+def end(ranks: list[Device]) -> None:
+    for rank in ranks:
+        rank.process.kill()
+
+
 class Ramp:
     def __init__(self, lab: Lab, draw: Draw, watts: float, seconds: float) -> None:
         self.lab, self.seconds, self.notes = lab, seconds, lab.verdict.notes
         # The supplies feed every card of the host, not only those of this run.
         self.cards, self.monitor = lab.site.visible, lab.spawn()
+        start = time.monotonic()
         self.budget = Budget(watts, self.sample())
-        if any(reading.watts is None for reading in self.budget.idle):
-            raise Unsupported("a card reports no power draw, so the budget could not be kept")
+        # The forecasts rest on the steady steps, so each must outlast the sensor's mean and then a whole sample.
+        self.steady_seconds = 0.0 if lab.site.simulated else SENSOR_SECONDS + 2 * (time.monotonic() - start)
         if not lab.site.simulated and ledger.is_volatile():
             raise HostFault(f"{ledger.directory()} would not survive a power loss: set CONFORMANCE_STATE_DIR to a disk")
         width, dtype = SIMULATED_WIDTH if lab.site.simulated else WIDTH, narrow_dtype(lab)
@@ -53,6 +65,8 @@ class Ramp:
     def sample(self) -> list[Reading]:
         self.monitor.submit(power.sample, self.cards, allowance=self.lab.seconds)
         readings: list[Reading] = self.monitor.result()
+        if any(reading.watts is None for reading in readings):
+            raise Unsupported("a card reports no power draw, so the budget could not be kept")
         return readings
 
     def climb(self, frequencies: tuple[float, ...]) -> None:
@@ -75,8 +89,7 @@ class Ramp:
                     self.check_counters(step, samples)
                     if self.peak > self.budget.watts:
                         return self.stop(f"during {step}, which drew {self.peak:.0f} W")
-                for rank in ranks:
-                    rank.process.kill()
+                end(ranks)
         return None
 
     def stop(self, where: str) -> None:
@@ -84,24 +97,32 @@ class Ramp:
         if not self.climbed:
             raise Unsupported(self.notes["stopped"])
 
+    def watch(self, ranks: list[Device], seconds: float) -> list[list[Reading]]:
+        """Samples until a rank answers, or up to the first that is over the budget."""
+        deadline, samples = time.monotonic() + seconds, [self.sample()]
+        while draw_of(samples[-1]) <= self.budget.watts and time.monotonic() < deadline:
+            done = select.select([rank.process.wire.connection for rank in ranks], [], [], SAMPLE_SECONDS)[0]
+            samples.append(self.sample())
+            if done:
+                break
+        return samples
+
     def take(self, step: Step, ranks: list[Device], layers: list[Handle]) -> list[list[Reading]]:
-        seconds = max(self.seconds, 1 / step.hertz if step.hertz else 0)
-        allowance = seconds + self.lab.seconds
+        seconds = max(self.seconds, 1 / step.hertz if step.hertz else self.steady_seconds)
         try:
             for rank, layer in zip(ranks, layers, strict=True):
-                rank.submit(power.bursts, layer, step, seconds, allowance=allowance)
-            self.monitor.submit(power.watch, self.cards, seconds, self.budget.watts, allowance=allowance)
-            samples: list[list[Reading]] = self.monitor.result()
+                rank.submit(power.bursts, layer, step, seconds, allowance=self.lab.seconds)
+            samples = self.watch(ranks, seconds + self.lab.seconds)
             if draw_of(samples[-1]) > self.budget.watts:
-                for rank in ranks:
-                    rank.process.kill()
+                end(ranks)
                 return samples
-            results = gather(ranks, allowance)
-            samples.append(self.sample())
-        except DeviceFault as fault:
-            # Only the simulator's host can go down and leave this process to tell of it.
-            check_history(self.lab.site, self.lab.verdict, "power.supply")
-            fault.args = (f"under {step}: {fault}",)
+            results = gather(ranks, self.lab.seconds)
+        except Exception as ending:
+            end(ranks)
+            if isinstance(ending, DeviceFault):
+                # Only the simulator's host can go down and leave this process to tell of it.
+                check_history(self.lab.site, self.lab.verdict, "power.supply")
+                ending.args = (f"under {step}: {ending}",)
             raise
         for number, result in ((number, t) for number, group in enumerate(results) for t in group):
             if not any(same_bits(result, known) for known in self.right):

@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 
 from backends.spec import Card, Reading
-from conformance.power.ramp import DECODE_TOKENS, Step, draw_of
+from conformance.power.ramp import DECODE_TOKENS, Step
 from conformance.programs.kernels import fetch
 
-SAMPLE_SECONDS = 0.02
 #: Results that differ from their pattern and are sent to be judged, in one step.
 SUSPECTS = 4
 
@@ -26,7 +25,6 @@ class Layer:
 def bursts(backend: Any, layer: Layer, step: Step, seconds: float) -> list[Tensor]:
     """Gives the first rows of each kind of result, and rows from the end of any phase that differ from those."""
     raw, period = backend.raw, len(layer.rows)
-    backend.methods |= {"linear"}
     inputs = [layer.rows.repeat(step.tokens // period, 1), layer.rows[:DECODE_TOKENS]]
     patterns: dict[int, Tensor] = {}
     results: list[Tensor] = []
@@ -37,6 +35,9 @@ def bursts(backend: Any, layer: Layer, step: Step, seconds: float) -> list[Tenso
         if step.cards > 1:
             backend.all_reduce(signal)
 
+    # A first call may compile for seconds, which must not use up the step.
+    for x in reversed(inputs):
+        backend.linear(x, layer.weight)
     meet()
     start = time.monotonic()
     for phase in range(phases):
@@ -58,12 +59,3 @@ def bursts(backend: Any, layer: Layer, step: Step, seconds: float) -> list[Tenso
 
 def sample(backend: Any, cards: list[Card]) -> list[Reading]:
     return [backend.telemetry(card) for card in cards]
-
-
-def watch(backend: Any, cards: list[Card], seconds: float, budget: float) -> list[list[Reading]]:
-    """Samples for that long, or up to the first that is over the budget."""
-    deadline, samples = time.monotonic() + seconds, [sample(backend, cards)]
-    while time.monotonic() < deadline and draw_of(samples[-1]) <= budget:
-        time.sleep(SAMPLE_SECONDS)
-        samples.append(sample(backend, cards))
-    return samples
