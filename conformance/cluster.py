@@ -139,7 +139,11 @@ def connect(address: str) -> Any:
             if url.scheme not in ("", "ray") or not url.hostname or not url.port:
                 raise ValueError("an address is HOST:PORT, ray://HOST:PORT or auto")
             socket.create_connection((url.hostname, url.port), CONNECT_SECONDS).close()
-        ray.init(address, logging_level="error", log_to_driver=False)
+        # Ray puts the working directory first on every node's path, where the user's files could shadow ours.
+        with contextlib.ExitStack() as stack:
+            stack.callback(os.chdir, os.getcwd())
+            os.chdir(stack.enter_context(tempfile.TemporaryDirectory()))
+            ray.init(address, logging_level="error", log_to_driver=False)
     except (OSError, ValueError, RuntimeError, ImportError, ray.exceptions.RayError) as error:
         raise UsageError(line(f"--ray: cannot join a cluster at {address!r}: {error}", 1000)) from None
     return ray
