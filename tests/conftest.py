@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+import markers
+from conformance.harness import catalogue
 from reports import store
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -13,6 +15,11 @@ ROOT = Path(__file__).resolve().parents[1]
 
 def pytest_addoption(parser):
     parser.addoption("--heavy", metavar="SESSION", help="run only the tests that need this nox session's installs")
+
+
+def pytest_configure(config):
+    for name, text in (markers.DESCRIPTIONS | catalogue.DESCRIPTIONS).items():
+        config.addinivalue_line("markers", name + text)
 
 
 def pytest_collection_modifyitems(config, items):

@@ -15,8 +15,16 @@ from conformance.harness.catalogue import Spec
 
 #: The packages whose code decides what a case sends and what it accepts.
 DECISIVE = tuple(f"conformance.{name}." for name in ("suites", "inputs", "reference", "checks", "programs"))
+#: These only make the calls and compare the results. Their constants count, and what they use, but not their code.
+MACHINERY = ("conformance.checks.elements", "conformance.checks.kernel", "conformance.programs.kernels")
 #: Rows are in the id; the rest changes no input and no bound, or differs between Python versions.
 IGNORED_FIELDS = {"decorator_list", "annotation", "returns", "type_params", "type_comment", "kind", "ctx"}
+
+
+def is_wording(node: object) -> bool:
+    if isinstance(node, ast.Expr):
+        return isinstance(node.value, ast.Constant)
+    return isinstance(node, ast.JoinedStr) or (isinstance(node, ast.Constant) and " " in str(node.value))
 
 
 def tokens(node: object) -> Iterator[str]:
@@ -24,7 +32,7 @@ def tokens(node: object) -> Iterator[str]:
     if isinstance(node, list):
         for item in node:
             yield from tokens(item)
-    elif isinstance(node, ast.JoinedStr) or (isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)):
+    elif is_wording(node):
         return
     elif isinstance(node, ast.AST):
         yield type(node).__name__
@@ -32,7 +40,7 @@ def tokens(node: object) -> Iterator[str]:
             if name not in IGNORED_FIELDS:
                 yield from tokens(value)
         yield ")"
-    elif not (isinstance(node, str) and " " in node):
+    else:
         yield repr(node)
 
 
@@ -64,6 +72,8 @@ def definition(module: str, name: str) -> tuple[str, list[tuple[str, str]]]:
             elif isinstance(child, ast.Attribute) and isinstance(child.value, ast.Name):
                 origin = symbols(module).get(child.value.id)
                 uses += [(".".join(origin), child.attr)] if isinstance(origin, tuple) else []
+    if module in MACHINERY and isinstance(node, ast.FunctionDef | ast.ClassDef):
+        return "", uses
     return hashlib.sha256(" ".join(tokens(node)).encode()).hexdigest(), uses
 
 

@@ -11,8 +11,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-#: A run makes fewer than 10,000 of these tests on each card, which leaves room under its 1e-4.
-ALPHA = 1e-9
+#: Small enough to keep a whole run on eight cards under 1 false alarm in 10,000.
+ALPHA = 5e-10
 #: Where a limit rests on a large-sample approximation, it is set for this, to spare.
 ALPHA_APPROXIMATE = 1e-12
 

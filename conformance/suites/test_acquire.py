@@ -15,7 +15,7 @@ EXIT_SECONDS = 60.0
 WAYS = {"spawn": "spawned workers", "ray": "Ray actors"}
 
 
-@rule("acquire.install")
+@rule("acquire.install", also=["power.history"])
 def test_preflight(site: Site, verdict: Verdict) -> None:
     """What the adapter saw of the installation before any kernel ran. It needs no card."""
     verdict.notes |= {finding.id: f"{finding.cause} {finding.next_step}" for finding in site.findings}
