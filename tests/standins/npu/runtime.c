@@ -15,7 +15,7 @@
 #include <unistd.h>
 
 enum { MOST = 16, PAGE = 4096, BAD_DEVICE = 107001, NO_CONTEXT = 107002, NO_MEMORY = 207001, NO_KERNELS = 561003 };
-static const size_t CAPACITY = (size_t)2 << 30;
+static const size_t CAPACITY = (size_t)8 << 30;
 
 static __thread int current = -1;
 static __thread const char *recent_error;

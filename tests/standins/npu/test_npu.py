@@ -51,7 +51,7 @@ def test_every_route_of_the_adapter(tmp_path, libraries, host, forbid_fallback):
 
 def test_the_adapter_conforms(run):
     # Not collectives: HCCL has no stand-in.
-    areas = {"generator", "swiglu", "attention", "weights", "norm", "rope", "matmul", "acquire", "sharing"}
+    areas = {"generator", "swiglu", "attention", "weights", "norm", "rope", "matmul", "model", "acquire", "sharing"}
     done = run("--depth=smoke", "--devices=1", *(f"--area={area}" for area in areas))
     assert (done.status, {case.status for case in done.cases}) == (0, {"passed", "unsupported"})
     assert {case.area for case in done.cases if case.status == "passed"} == areas
