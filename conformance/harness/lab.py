@@ -79,8 +79,9 @@ class Lab:
 
     def spawn_all(self, environments: Sequence[dict[str, str]]) -> list[Device]:
         devices = [self._adopt(self.site.start(self.bench.scratch, variables), False) for variables in environments]
+        threads = max(1, self.bench.threads // len(devices))
         for device in devices:
-            device.submit(server.build, self.site.name, self.bench.threads, allowance=self.site.acquire_seconds)
+            device.submit(server.build, self.site.name, threads, allowance=self.site.acquire_seconds)
         for device in devices:
             device.result()
         return devices
