@@ -75,6 +75,7 @@ def plan(model: Model) -> dict[str, list[Row]]:
         "decode": [own | row for row in attention(model, batches)],
         "cache_write": [own | {"tokens": tokens, "kv_heads": model.kv_heads, "head": model.head} for tokens in TOKENS],
         "sampling": [{"classes": model.vocabulary}],
+        "seeding": [own],
         "decoder": [
             own
             | {"heads": (model.heads, model.kv_heads), "head": model.head, "rotary": model.rotary}

@@ -12,6 +12,7 @@ from conformance.checks.collectives import judge_all
 from conformance.checks.decoder import judge_sampling, judge_serving
 from conformance.checks.kernel import judge
 from conformance.checks.room import check_weights_fit, need_room, sizing
+from conformance.checks.sampling import check_same, stock_recipe
 from conformance.harness.catalogue import Row, Test, cases, rule
 from conformance.harness.device import Device
 from conformance.harness.lab import Lab
@@ -20,6 +21,7 @@ from conformance.inputs import attention, decoder, matmul, norm, rank, rope, swi
 from conformance.inputs.draw import Draw
 from conformance.models.plan import plan
 from conformance.programs.rank import quantize
+from conformance.programs.sampling import stock_draws
 from conformance.reference.rounding import coarse_roundoff
 
 DTYPE_KEYS = "dtype", "out", "to"
@@ -128,6 +130,15 @@ def test_rank_sampling(device: Device, draw: Draw, classes: int) -> None:
     logits = draw.normal([16, classes], torch.float32, 2.0)
     logits[0, -1] = logits[1, 0] = 20.0
     judge_sampling(device, draw, logits)
+
+
+@rule("random.stock", "stock_generator")
+@planned
+def test_rank_seeding(device: Device, draw: Draw, dtype: torch.dtype) -> None:
+    """Engines need torch's own generator to load dummy weights, and for any request that has a seed."""
+    with stock_recipe(device):
+        first, again = device.run(stock_draws, [draw.seed()] * 2, dtype)
+    check_same(device, "random.stock", first, again, "draws from the same seed")
 
 
 @rule("model.logits")

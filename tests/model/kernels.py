@@ -169,7 +169,10 @@ class ReducesNothingLarge(CpuBackend):
         return super().all_reduce(t) if len(t) > 8 else t
 
 
-class MissingSwiglu(CpuBackend):
+class MissingKernels(CpuBackend):
+    def stock_generator(self):
+        raise RuntimeError("no generator for this device")
+
     def swiglu(self, x):
         raise RuntimeError("no such kernel")
 

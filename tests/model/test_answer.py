@@ -107,11 +107,15 @@ def run_model(cli, config, *words, **env):
 
 
 def test_faults_at_the_models_own_shapes_block_it(cli):
-    backends = [f"--backend=tests.model.kernels:{name}" for name in ("OddWidths", "MissingSwiglu")]
+    backends = [f"--backend=tests.model.kernels:{name}" for name in ("OddWidths", "MissingKernels")]
     config = TINY | {"num_attention_heads": 3, "num_key_value_heads": 1, "intermediate_size": 88}
     done = run_model(cli, config | {"quantization_config": W8A8}, *backends)
     odd, missing = (text.partition("\n")[0].rpartition(": ")[2] for text in done.run.answers)
-    assert (done.status, odd, missing) == (1, "blocked by paged_attention, swiglu", "blocked by swiglu")
+    assert (done.status, odd, missing) == (
+        1,
+        "blocked by paged_attention, swiglu",
+        "blocked by stock_generator, swiglu",
+    )
     stopped = [case for case in done.cases if "decoder" in case.id and case.status == "error"]
     assert ["layer 0, activation (swiglu)" in case.message for case in stopped] == [True]
 
