@@ -23,7 +23,7 @@ CONDA = "micromamba|mamba|conda"
 HEAVY = {
     "standins": [["--no-deps", "torch-npu==2.13.0"]],
     "ray": [["ray"]],
-    "weights": [["transformers"]],
+    "weights": [["transformers>=5"]],
     "browser": [["playwright"]],
     "allure": [],
     "lab": [["kubernetes-validate"]],

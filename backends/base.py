@@ -90,10 +90,10 @@ class Backend(TorchKernels, TorchCollectives):
 
     def acquire(self, index: int) -> None:
         """Take the visible card `index`, for the life of this process."""
+        if index not in range(self.runtime.device_count()):
+            raise RuntimeError(f"{self.device_type} has no device {index}")
         if hasattr(self.runtime, "set_device"):
             self.runtime.set_device(index)
-        elif index >= self.runtime.device_count():
-            raise RuntimeError(f"{self.device_type} has no device {index}")
         self.device = torch.device(self.device_type, index)
         torch.empty(1, device=self.device)
 

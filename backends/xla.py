@@ -14,7 +14,7 @@ from backends.spec import Card, Memory, Unsupported
 
 @dataclass
 class XlaGenerator:
-    """torch-xla has one stream per device, whose whole state is a seed; a generator is a seed that takes turns there."""
+    """A device has one stream, whose whole state is a seed. A generator is a seed that takes its turn there."""
 
     state: int = 0
 

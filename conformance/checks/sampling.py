@@ -10,6 +10,7 @@ from torch import Tensor
 
 from backends.diagnosis import finding
 from backends.spec import Unsupported
+from conformance.checks.elements import check_form
 from conformance.harness.device import Device
 from conformance.harness.server import Handle
 from conformance.harness.verdict import DeviceFault, Violation
@@ -59,8 +60,12 @@ def check_that(device: Device, rule: str, found: str | None, context: str = "") 
 
 def check_same(device: Device, rule: str, first: Tensor, again: Tensor, what: str) -> None:
     if not same_bits(first, again):
-        differing = int((bits(first) != bits(again)).sum()) if first.shape == again.shape else first.numel()
-        device.check(rule, False, f"{what}: {differing} of {first.numel()} values differ")
+        check_form(again, tuple(first.shape), first.dtype)
+        differing = np.flatnonzero((bits(first) != bits(again)).numpy())
+        a, b = (t.reshape(-1)[differing[0]] for t in (first, again))
+        a_bits, b_bits = (hex(int(bits(t)) % (1 << 8 * t.element_size())) for t in (a, b))
+        example = f"element {differing[0]} was {a.item()} ({a_bits}) and is {b.item()} ({b_bits})"
+        device.check(rule, False, f"{what}: {len(differing)} of {first.numel()} values differ; {example}")
 
 
 def check_range(device: Device, sampler: Sampler, draws: Tensor, rule: str = "random.distribution") -> None:

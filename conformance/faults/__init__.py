@@ -1,4 +1,4 @@
-"""Planted faults and correct variants, which score the suite. Each is a backend: `--backend conformance.faults:NAME`."""
+"""Planted faults and correct variants. Each is a backend: `--backend conformance.faults:NAME`."""
 
 from typing import Any
 

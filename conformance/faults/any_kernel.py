@@ -44,7 +44,9 @@ def truncates_result(plain: Replacement, *args: Any, **kwargs: Any) -> Tensor:
     return truncated(widened(plain, args, kwargs, lambda t: t), args[0].dtype)
 
 
-@fault(FLOATING, "precision")
+# In attention, MUST allows six roundings to 11 bits, and one to 8 bits is hardly more.
+@fault(ATTENTIONS, "precision", "degraded")
+@fault(["swiglu", "rms_norm", "rope", "linear"], "precision")
 def float32_through_bfloat16(plain: Replacement, *args: Any, **kwargs: Any) -> Any:
     if args[0].dtype != torch.float32:
         return plain(*args, **kwargs)

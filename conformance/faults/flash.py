@@ -27,7 +27,7 @@ class Flash:
     inputs: Rounding = exact
     raw_scores: Rounding = exact
     scores: Rounding = exact
-    exp: Rounding = lambda x, _: x.exp()  # noqa: E731
+    exp: Rounding = lambda x, _: x.exp()
     weights: Rounding = through
     sums_rounded_weights: bool = False
     running_sum: Rounding = exact

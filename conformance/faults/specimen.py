@@ -22,7 +22,10 @@ AREA_OF = {
     **dict.fromkeys(("to_device", "to_host"), "weights"),
     **dict.fromkeys(("acquire", "pin", "cards"), "acquire"),
     **dict.fromkeys(("all_reduce", "all_gather", "reduce_scatter", "broadcast"), "collectives"),
-    **{"swiglu": "swiglu", "rms_norm": "norm", "rope": "rope", "memory": "sharing"},
+    "swiglu": "swiglu",
+    "rms_norm": "norm",
+    "rope": "rope",
+    "memory": "sharing",
 }
 _known: dict[str, "Specimen"] = {}
 

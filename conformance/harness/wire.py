@@ -44,7 +44,8 @@ class Wire:
         Pickler(body, 5, buffer_callback=buffers.append).dump(message)
         views = [buffer.raw() for buffer in buffers]
         sizes = struct.pack(f"{len(views)}Q", *(view.nbytes for view in views))
-        for part in (SIZES.pack(body.tell(), len(views)) + sizes + body.getvalue(), *filter(len, views)):
+        head = memoryview(SIZES.pack(body.tell(), len(views)) + sizes + body.getvalue())
+        for part in filter(len, [head, *views]):
             self._arm()
             self.connection.sendall(part)
 

@@ -150,7 +150,8 @@ def single(draw: Draw, op: str, dtype: torch.dtype, recipe: str, keys: int, quer
         return dense(draw, dtype, recipe, queries=queries, keys=keys, **shape)
     if op == "varlen_attention":
         return packed(draw, dtype, recipe, [keys], [queries], **shape)
-    return paged(draw, dtype, recipe, [keys], stale="none", **{"heads": (16, 2)} | shape)
+    shape.setdefault("heads", (16, 2))
+    return paged(draw, dtype, recipe, [keys], stale="none", **shape)
 
 
 def small(draw: Draw, op: str, dtype: torch.dtype, recipe: str = "normal", turn: int = 0, **shape: Any) -> Call:

@@ -46,7 +46,7 @@ class Draw:
         """Any bit pattern."""
         size = math.prod(shape) * dtype.itemsize
         data = np.resize(self._source.random_raw(min(size // 8 + 1, PERIOD)), size // 8 + 1)
-        return torch.from_numpy(data.view(np.uint8))[:size].view(dtype).view(*shape or [()])
+        return torch.from_numpy(data.view(np.uint8))[:size].view(dtype).view(tuple(shape))
 
     def integers(self, shape: Sequence[int], high: int) -> Tensor:
         return (self.raw(shape, torch.int64) & (2**62 - 1)) % high
@@ -65,7 +65,7 @@ class Draw:
         picked = torch.from_numpy(values.numpy().take(index)).to(dtype)
         if fresh < count:
             picked = torch.from_numpy(np.resize(bits(picked).numpy(), count)).view(dtype)
-        return picked.view(*shape or [()])
+        return picked.view(tuple(shape))
 
     def normal(self, shape: Sequence[int], dtype: torch.dtype, std: float = 1.0) -> Tensor:
         return self.choose(table("normal") * std, shape, dtype)

@@ -29,7 +29,7 @@ def pairwise(**axes: Sequence[Any]) -> Rows:
     lists = list(axes.values())
     cells = [(axis, value) for axis, values in enumerate(lists) for value in range(len(values))]
     unmet = dict.fromkeys(pair for pair in combinations(cells, 2) if pair[0][0] != pair[1][0])
-    rows = []
+    rows: Rows = []
     while unmet:
         row = dict(next(iter(unmet)))
         for axis in (axis for axis in range(len(lists)) if axis not in row):

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from conformance.inputs.call import Call
-from conformance.inputs.draw import Draw, bits
+from conformance.inputs.draw import INTEGERS, Draw, bits
 from conformance.inputs.grids import BF16, E4M3, FP16, FP32, every_value
 from conformance.reference import matmul as reference
 
@@ -24,7 +24,7 @@ def operands(draw: Draw, recipe: str, dtype: torch.dtype, m: int, k: int, n: int
     if recipe == "owned":
         # Each column feeds one output, so that at any depth an output has a handful of terms, and each counts.
         column = torch.arange(k)
-        a, b = (torch.zeros(shape, dtype=bits(torch.zeros(0, dtype=dtype)).dtype) for shape in shapes)
+        a, b = (torch.zeros(shape, dtype=INTEGERS[dtype.itemsize]) for shape in shapes)
         a[column % m, column] = bits(draw.signed([k], dtype, top / 2, top))
         b[(column // m + column) % n, column] = bits(draw.signed([k], dtype, top / 2, top))
         return a.view(dtype), b.view(dtype)

@@ -129,6 +129,12 @@ def sink(draw: Draw, b: Batch) -> Values:
     return q, k, v * ~first[..., None], scale
 
 
+def lopsided(draw: Draw, b: Batch, factor: float) -> Values:
+    """Ordinary scores from a q that is `factor` times larger, and a k as much smaller."""
+    q, k = sparse_queries(draw, b, 0), draw.signed(b.kv_shape, b.dtype, 0.5, 1.2)
+    return q * factor, k / factor, owning_values(draw, b), 0.5
+
+
 def tiny(draw: Draw, b: Batch) -> Values:
     size = 2.0**-16 if b.dtype == FP16 else 2.0**-80
     return shifted(draw, b, 0.0, 0.0, size, 2 * size)
@@ -150,5 +156,9 @@ RECIPES: dict[str, Callable[[Draw, Batch], Values]] = {
     "low": lambda draw, b: shifted(draw, b, 312.0, -312.0),
     "wide": lambda draw, b: dominant(draw, b, 312.0, 2.0),
     "loud": lambda draw, b: shifted(draw, b, 0.0, 0.0, 5e3, 9.9e3),
+    "loud-q": lambda draw, b: lopsided(draw, b, 2.0**12),
+    "loud-k": lambda draw, b: lopsided(draw, b, 2.0**-12),
+    "extreme-q": lambda draw, b: lopsided(draw, b, 2.0**50),
+    "extreme-k": lambda draw, b: lopsided(draw, b, 2.0**-50),
     "extreme": lambda draw, b: dominant(draw, b, *((6e4, 6e4) if b.dtype == FP16 else (1e15, 1e30))),
 }

@@ -4,6 +4,7 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -120,7 +121,7 @@ def write_cache(backend: Any, args: Arguments, layouts: dict[str, str]) -> tuple
         buffer = backend.to_host(placed.buffer)
         after = placed.view(buffer).flatten(0, 1)
         old = torch.full((), before.fill, dtype=after.dtype) if isinstance(before, Sparse) else before.flatten(0, 1)
-        slots = (bits(after) ^ bits(old)).flatten(1).numpy().any(1).nonzero()[0]
+        slots = np.flatnonzero((bits(after).numpy() != bits(old).numpy()).any((1, 2)))
         found.append(Written(torch.from_numpy(slots), after[slots], placed.guard_intact(buffer)))
     return found, kernel.changed("k_cache", "v_cache")
 

@@ -27,7 +27,7 @@ class Sampler:
         """Contents that no draw can have, where the dtype has room for any."""
         if self.dtype.is_floating_point:
             return poison(shape, self.dtype)
-        return torch.full(shape, torch.iinfo(self.dtype).min, dtype=self.dtype)
+        return torch.full(shape, max(torch.iinfo(self.dtype).min, -(2**31)), dtype=self.dtype)
 
 
 def stream(backend: Any, seed: int | None) -> Any:

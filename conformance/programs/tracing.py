@@ -26,7 +26,7 @@ class Trace:
 
 class Recorder(TorchDispatchMode):
     def __init__(self, trace: Trace, buffers: dict[str, Tensor]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.trace, self.lines = trace, trace.views
         # Holding each tensor keeps its id from being used again.
         self.names = {id(t): (name, t) for name, t in buffers.items()}

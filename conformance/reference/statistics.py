@@ -70,8 +70,8 @@ def correlation(a: Tensor, b: Tensor | None = None) -> str | None:
             scores[count // 2] /= math.sqrt(2)  # Each pair at this lag counts twice.
         if scores.max() > limit:
             lag = int(scores.argmax())
-            found = float(scores[lag]) / math.sqrt(count)
-            return f"draws {min(lag, count - lag)} apart correlate by {found:.3g}; chance stays under {limit / math.sqrt(count):.2g}"
+            found, chance = float(scores[lag]) / math.sqrt(count), limit / math.sqrt(count)
+            return f"draws {min(lag, count - lag)} apart correlate by {found:.3g}; chance stays under {chance:.2g}"
     return None
 
 

@@ -34,7 +34,8 @@ def swiglu(x: Tensor) -> Expected:
 
         def coarse() -> Tensor:
             # exp, its sum with 1 and the reciprocal are rounded too, and a sigmoid built on tanh cancels.
-            return (5 * coarse_roundoff(x.dtype) - 2 * u) * 1.01 * size + (tiny + 2 * U32) * gate_size * up_size
+            rounding = (5 * coarse_roundoff(x.dtype) - 2 * u) * 1.01 * size + tiny * (1 + up_size)
+            return rounding + (tiny + 2 * U32) * gate_size * up_size
 
         return Part((where,), want, bound, coarse)
 

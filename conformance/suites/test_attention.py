@@ -50,7 +50,7 @@ VIEWS = [
 @cases(grid(dtype=BF16, recipe=["normal", "offset"], op=FORMS, keys=384), smoke=6)
 @cases(grid(dtype=FLOATS, recipe=["normal", "owned", "peaked", "offset", "tiny"], op=FORMS, keys=[128, 1280]))
 @cases(grid(dtype=FLOATS, recipe=["rising", "falling", "creeping", "sink", "flat"], op=FORMS, keys=4224))
-@cases(grid(dtype=BF16, recipe="sink", op=FORMS, keys=KEYS, heads=(1, 1)))
+@cases(grid(dtype=BF16, recipe=["sink", "flat"], op=FORMS, keys=KEYS, heads=(1, 1)))
 @cases(grid(dtype=FP16, recipe="flat", op=FORMS, keys=KEYS, heads=(1, 1)))
 def test_scores(device: Device, draw: Draw, op: str, dtype: torch.dtype, recipe: str, **shape: Any) -> None:
     judge(device, attention.single(draw, op, dtype, recipe, queries=8, **shape))
@@ -66,15 +66,16 @@ def test_heads(device: Device, draw: Draw, op: str, dtype: torch.dtype, **shape:
 
 
 @rule("range.serving")
-@cases(grid(dtype=FLOATS, recipe=["low", "high", "wide", "loud"], op=FORMS), smoke=3)
+@cases(grid(dtype=FLOATS, recipe=["low", "high", "wide", "loud", "loud-q", "loud-k"], op=FORMS), smoke=3)
 def test_range(device: Device, draw: Draw, op: str, dtype: torch.dtype, recipe: str) -> None:
     judge(device, attention.single(draw, op, dtype, recipe, 1024), "range.serving")
 
 
 @rule("range.float32")
-@cases(grid(dtype=FLOATS, op=FORMS))
-def test_extremes(device: Device, draw: Draw, op: str, dtype: torch.dtype) -> None:
-    judge(device, attention.single(draw, op, dtype, "extreme", 256), "range.float32")
+@cases(grid(dtype=FLOATS, op=FORMS, recipe="extreme"))
+@cases(grid(dtype=[BF16, FP32], op=FORMS, recipe=["extreme-q", "extreme-k"]))
+def test_extremes(device: Device, draw: Draw, op: str, dtype: torch.dtype, recipe: str) -> None:
+    judge(device, attention.single(draw, op, dtype, recipe, 256), "range.float32")
 
 
 @rule("range.nan")

@@ -100,7 +100,7 @@ def test_dense_no_key(device: Device, draw: Draw, dtype: torch.dtype, how: str) 
 def test_dense_options(device: Device, draw: Draw, dtype: torch.dtype, queries: int) -> None:
     """A mask remembered by shape would outlive the options that made it."""
     for options in ({"causal": True}, {}, {"window": 5}, {"window": 9}, {"causal": True}):
-        judge(device, attention.dense(draw, dtype, keys=24, queries=queries, **options), "effects.history")  # type: ignore[arg-type]
+        judge(device, attention.dense(draw, dtype, keys=24, queries=queries, **options), "effects.history")
     judge_history(device, *(attention.dense(draw, dtype, keys=24, queries=queries, causal=True) for _ in range(2)))
 
 

@@ -17,14 +17,14 @@ from conformance.checks.sampling import (
 from conformance.harness.catalogue import cases, rule
 from conformance.harness.device import Device
 from conformance.inputs.draw import Draw
-from conformance.inputs.grids import BF16, FP16, FP32, grid
+from conformance.inputs.grids import BF16, FP16, FP32, Rows, grid
 from conformance.programs import sampling
 from conformance.reference import statistics
 
 FILLS = ["uniform_", "normal_", "exponential_"]
-OTHERS = [{"op": "random_", "dtype": torch.int32}, {"op": "multinomial", "dtype": None}]
+OTHERS: Rows = [{"op": "random_", "dtype": torch.int32}, {"op": "multinomial", "dtype": None}]
 SAMPLERS = [*grid(dtype=[BF16, FP32], op=FILLS), *OTHERS]
-EVERY_DTYPE = [*SAMPLERS, *grid(dtype=FP16, op=FILLS), {"op": "random_", "dtype": torch.int64}]
+EVERY_DTYPE: Rows = [*SAMPLERS, *grid(dtype=FP16, op=FILLS), {"op": "random_", "dtype": torch.int64}]
 BOTH_STREAMS = [row | {"stream": stream} for row in SAMPLERS for stream in ("own", "default")]
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 import markers
-from conformance.checks.elements import check_close, check_form
+from conformance.checks.elements import check_close
 from conformance.checks.sampling import Stream, check_distribution, check_same, sampler_for, stock_recipe
 from conformance.harness.catalogue import cases, rule
 from conformance.harness.device import Device
@@ -142,7 +142,6 @@ def test_copy(
     t = any_bits(draw, shape, dtype)
     t = t[:1].expand(shape) if layout == "expanded" else t
     back = device.run(weights.round_trip, t, layout, side)
-    check_form(back, shape, dtype)
     check_same(device, "copy.exact", t, back, "after a copy to the device and back")
 
 

@@ -64,11 +64,7 @@ def test_an_install_runs_from_a_hostile_directory(cli, checkout, source):
     assert done.returncode == 0, done.stdout + done.stderr
     assert str(cli.folder / "env") in done.stdout
     assert (home / "run/matrix.html").exists()
-    assert (
-        not list((cli.folder / "env").glob("lib/*/site-packages/accel*/entry_points.txt"))[0]
-        .read_text()
-        .count("pytest11")
-    )
+    assert "pytest11" not in next(cli.folder.glob("env/lib/*/site-packages/accel*/entry_points.txt")).read_text()
 
 
 def test_nox_uses_the_vendors_torch_and_leaves_it_alone(cli, checkout):
