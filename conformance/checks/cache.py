@@ -11,12 +11,16 @@ from conformance.reference.cache import write_kv_cache
 
 
 def judge_write(
-    device: Device, args: kernels.Arguments, rule: str = "cache.write", layouts: dict[str, str] | None = None
+    device: Device,
+    args: kernels.Arguments,
+    rule: str = "cache.write",
+    layouts: dict[str, str] | None = None,
+    each: int = 0,
 ) -> None:
     call = Call("write_kv_cache", write_kv_cache, args, {}, layouts or {})
     device.judged.append(Judged(call, lambda device, call: judge_write(device, call.args, rule, call.layouts)))
     with forgiving(rule):
-        written, changed = device.run(kernels.write_cache, args, layouts or {})
+        written, changed = device.run(kernels.write_cache, args, layouts or {}, each)
     slots, order = args["slots"].long().sort()
     slots, order = slots[slots >= 0], order[slots >= 0]
     for name, found in zip("kv", written, strict=True):

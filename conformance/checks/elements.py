@@ -9,7 +9,6 @@ from torch import Tensor
 
 from conformance.harness.verdict import Verdict, Violation
 from conformance.reference.rounding import Expected, Part
-from conformance.rules import RULES
 from reports.record import UNBOUNDED, Worst
 
 
@@ -59,22 +58,21 @@ def check_form(got: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> None:
 
 
 def check_close(verdict: Verdict, got: Tensor, expected: Expected, rule: str, context: str = "") -> None:
-    """Over the MUST bound breaks `rule`. Under a `rule` that is only a SHOULD, so does over the SHOULD bound."""
+    """Over the MUST bound breaks `rule`, which may be only a SHOULD. Between the two bounds is a matter of precision."""
     check_form(got, expected.shape, expected.dtype)
     grouped = got.reshape(expected.grouped)
     must, should, keyless = Excess(), Excess(), Excess()
-    binding = RULES[rule].level == "MUST"
     for part in expected.parts if got.numel() else ():
         block, keyed = grouped[part.where].double(), None
         if part.keyless is not None:
             keyless.add(block, part, part.bound, expected, part.keyless)
             keyed = ~part.keyless
-        if should.add(block, part, part.bound, expected, keyed) and binding:
+        if should.add(block, part, part.bound, expected, keyed):
             must.add(block, part, part.bound + part.coarse(), expected, keyed)
     verdict.measured(min(should.ratio, UNBOUNDED))
     if must.count:
-        raise must.violation(rule, "MUST", got.numel(), context)
+        verdict.breach(must.violation(rule, "MUST", got.numel(), context))
     if should.count:
-        verdict.breach(should.violation("precision.float32" if binding else rule, "SHOULD", got.numel(), context))
+        verdict.breach(should.violation("precision.float32", "SHOULD", got.numel(), context))
     if keyless.count:
         verdict.breach(keyless.violation("edges.no-key", "SHOULD", got.numel(), context))

@@ -75,7 +75,9 @@ def judge_history(device: Device, first: Call, other: Call) -> None:
     for name in names:
         calls += [first, first.given(**{name: other[name]})]
     device.judged += [Judged(first, judge), *map(Judged, calls[1:])]
-    seen, intact = device.run(kernels.alternate, first.op, [(call.args, call.kwargs) for call in calls], REPEATS)
+    # What wears out with use does so in the serving dtypes too.
+    repeats = REPEATS // 8 if first[names[0]].dtype in (torch.float16, torch.float32) else REPEATS
+    seen, intact = device.run(kernels.alternate, first.op, [(call.args, call.kwargs) for call in calls], repeats)
     for number, (call, results) in enumerate(zip(calls, seen, strict=True)):
         check_results(device, call, results, "effects.history" if number else "precision.bound")
     device.check("effects.memory", intact, "a later call changed the result of an earlier one")

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from backends.cpu import CpuBackend
 from backends.kernels import visible_keys
-from conformance.faults.any_kernel import ATTENTIONS, remembered
+from conformance.faults.any_kernel import ATTENTIONS, calls, remembered
 from conformance.faults.arithmetic import through, to_bits, truncated
 from conformance.faults.flash import Flash, with_core
 from conformance.faults.specimen import Deserves, Replacement, add, fault, variant
@@ -235,6 +235,9 @@ writing("stops_at_padding", "padding", lambda k, v, slots, _: (k, v, slots.maske
 writing("slots_in_19_bits", "int32", lambda k, v, slots, count: (k, v, slots.fmod(1 << 19)))
 writing("first_65535_tokens", "int32", lambda k, v, slots, count: (k[:65535], v[:65535], slots[:65535]))
 writing("through_float16", "precision", lambda k, v, slots, count: (k, v.half().to(v.dtype), slots))
+writing(
+    "one_write_in_1000_is_lost", "race", lambda k, v, slots, _: (k, v, slots if next(calls) % 1000 else slots * 0 - 1)
+)
 writing("loses_negative_zero", "special", lambda k, v, slots, count: (k + 0.0, v, slots))
 
 

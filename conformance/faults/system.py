@@ -101,7 +101,7 @@ def whole_card_as_own(plain: Replacement) -> Any:
 def stale_buffer(plain: Replacement, t: Tensor) -> Any:
     before = remembered.get((t.shape, t.dtype), t)
     remembered[t.shape, t.dtype] = t.clone()
-    return plain(before if next(calls) % 7 == 0 and torch.distributed.get_rank() == 1 else t)
+    return plain(before if next(calls) % 11 == 0 and torch.distributed.get_rank() == 1 else t)
 
 
 @fault(["all_reduce", "reduce_scatter"], "convention")

@@ -111,10 +111,14 @@ class Written:
     guard_intact: bool
 
 
-def write_cache(backend: Any, args: Arguments, layouts: dict[str, str]) -> tuple[list[Written], list[str]]:
-    """Write tokens to both caches. Gives what changed in each, and which inputs changed."""
+def write_cache(backend: Any, args: Arguments, layouts: dict[str, str], each: int) -> tuple[list[Written], list[str]]:
+    """Write tokens to both caches, `each` at a time or if 0 all at once. Gives what changed in each, and which inputs changed."""
     kernel = Bound(backend, "write_kv_cache", args, {}, layouts)
-    kernel()
+    if not each:
+        kernel()
+    for start in range(0, len(args["slots"]), each) if each else ():
+        k, v, slots = (backend.to_device(args[name][start : start + each]) for name in ("k", "v", "slots"))
+        backend.write_kv_cache(k, v, kernel.args["k_cache"], kernel.args["v_cache"], slots)
     found = []
     for name in ("k_cache", "v_cache"):
         placed, before = kernel.placed[name], args[name]

@@ -30,6 +30,14 @@ class Sampler:
         return torch.full(shape, max(torch.iinfo(self.dtype).min, -(2**31)), dtype=self.dtype)
 
 
+def fetch_filled(backend: Any, t: Tensor) -> Tensor:
+    """A lazy device can hand back another shape than the tensor claims to have."""
+    drawn = fetch(backend, t)
+    if drawn.shape != t.shape or drawn.dtype != t.dtype:
+        raise Violation("form.result", f"the fill turned {list(t.shape)} into {list(drawn.shape)} of {drawn.dtype}")
+    return drawn
+
+
 def stream(backend: Any, seed: int | None) -> Any:
     generator = backend.generator()
     if seed is not None:
@@ -68,7 +76,7 @@ def sample(backend: Any, generator: Any, sampler: Sampler, shape: tuple[int, ...
     for _ in range(calls):
         t = backend.to_device(sampler.blank(shape))
         getattr(backend, sampler.op)(t, *sampler.params, generator=generator)
-        draws.append(fetch(backend, t).reshape(-1))
+        draws.append(fetch_filled(backend, t).reshape(-1))
     return draws[0] if calls == 1 else torch.cat(draws)
 
 
@@ -78,7 +86,7 @@ def fill_view(
     """Gives the view's contents, whether the call returned them, and whether the memory around them is intact."""
     placed = Placed(backend, sampler.blank(shape), layout)
     returned = fetch(backend, getattr(backend, sampler.op)(placed.tensor, *sampler.params, generator=generator))
-    buffer = fetch(backend, placed.buffer)
+    buffer = fetch_filled(backend, placed.buffer)
     filled = placed.view(buffer).clone()
     return filled, same_bits(returned, filled), placed.guard_intact(buffer)
 
@@ -88,7 +96,7 @@ def outliers(backend: Any, generator: Any, sampler: Sampler, calls: int, low: fl
     t, found = backend.to_device(sampler.blank((1 << 20,))), []
     for _ in range(calls):
         getattr(backend, sampler.op)(t, *sampler.params, generator=generator)
-        draws = fetch(backend, t).float().numpy()
+        draws = fetch_filled(backend, t).float().numpy()
         found.append(torch.from_numpy(draws[~((draws > low) & (draws < high))]))
     return torch.cat(found)
 

@@ -120,7 +120,9 @@ def write(
     (folder / "stack.json").write_bytes(msgspec.json.format(msgspec.json.encode(stack)))
     (folder / SCRIPT).write_text(script(case, calls, traces, environment, False))
     state = f"{SCRIPT} shows the fault with only torch and the vendor's package."
-    if not shows_fault(folder, case, runner):
+    # Values that no traced op made, such as a result from outside torch, would only be a copy of the wrong answer.
+    opaque = any(t.is_floating_point() and t.dim() for trace in traces for t in trace.constants)
+    if opaque or not shows_fault(folder, case, runner):
         # The fault is in code that does not go through torch's dispatcher, such as a Triton kernel or the adapter.
         shutil.copytree(
             Path(backends.__file__).parent, folder / "backends", ignore=shutil.ignore_patterns("__pycache__")

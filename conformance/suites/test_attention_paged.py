@@ -6,7 +6,7 @@ import torch
 
 import markers
 from conformance.checks.cache import judge_write
-from conformance.checks.kernel import judge, judge_speed
+from conformance.checks.kernel import REPEATS, judge, judge_speed
 from conformance.harness.catalogue import cases, rule
 from conformance.harness.device import Device
 from conformance.inputs import attention
@@ -119,5 +119,5 @@ def test_cache_write_unaligned(device: Device, draw: Draw, dtype: torch.dtype) -
 @rule("effects.history", "write_kv_cache")
 @cases(grid(dtype=BF16))
 def test_cache_write_history(device: Device, draw: Draw, dtype: torch.dtype) -> None:
-    for _ in range(300):
-        judge_write(device, attention.cache_write(draw, dtype, tokens=5, kv_heads=1, blocks=1), "effects.history")
+    """A decode: many small writes of one shape, each of which must leave the earlier ones alone."""
+    judge_write(device, attention.cache_write(draw, dtype, 2 * REPEATS, kv_heads=1), "effects.history", each=2)

@@ -17,6 +17,7 @@ from conformance.programs import collectives
 HOST_RANKS = 3
 #: How long a rank is told to wait for a peer. It has the rest of the case's time to act on that.
 PATIENCE_SECONDS = 30.0
+DECODE_STEPS = 16
 DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.int32)
 
 
@@ -40,6 +41,9 @@ def test_exchange(lab: Lab, draw: Draw, ranks: int | str, mib: int) -> None:
             judge_all(lab, group, draw, dtype, rows, width)
     dtype = narrow_dtype(lab)
     judge_all(lab, group, draw, dtype, mib * markers.MiB // (4096 * dtype.itemsize * len(group)) + 1, 4096)
+    # One shape again and again, as in decoding, where a buffer left from the last step would go unnoticed.
+    for _ in range(DECODE_STEPS):
+        judge_all(lab, group, draw, dtype, 1, 512)
     judge_order(group, draw, dtype)
 
 

@@ -22,7 +22,7 @@ def test_smoke_covers_every_default_area_and_writes_every_view(cli):
     assert len({case.id for case in done.cases}) == len(done.cases)
     assert {case.id for case in done.cases} < set(done.run.catalogue)
     assert {path.name for path in done.directory.iterdir()} == {
-        *("results.json", "matrix.md", "matrix.html", "junit.xml", "allure-results")
+        *("results.json", "matrix.md", "matrix.html", "matrix.json", "matrix.csv", "junit.xml", "allure-results")
     }
     kernel = next(case for case in done.cases if case.id.startswith("attention/dense/"))
     assert 0 < kernel.ratio <= 1
@@ -31,7 +31,7 @@ def test_smoke_covers_every_default_area_and_writes_every_view(cli):
 
 @pytest.mark.parametrize("backend", ["sim", "sim-exclusive"])
 def test_each_card_runs_each_case_once(cli, backend):
-    done = cli.run("--backend", backend, "--devices", "1,3", "--area", "acquire", "--case", "*/[!e]*")
+    done = cli.run("--backend", backend, "--devices", "1,3", "--area", "acquire", "--", "-k", "not ray")
     assert done.status == 0, done.stdout
     assert set(Counter((case.id, case.device) for case in done.cases).values()) == {1}
     assert {case.id for case in done.cases if case.device == "1"} == {c.id for c in done.cases if c.device == "3"}

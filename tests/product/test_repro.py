@@ -27,8 +27,8 @@ def reproduce(cli, backend, case):
         ("attention__causal_top_left", "attention/dense/dtype=bfloat16,keys=131,queries=19,causal=true", 512),
         (
             "paged_attention__length_rounded_up",
-            "attention/paged/dtype=bfloat16,batch=ragged,block=16,blocks=65536",
-            8192,
+            "attention/paged/dtype=bfloat16,batch=ragged,blocks=2100",
+            32768,
         ),
         ("write_kv_cache__padding_to_slot_0", "attention/cache_write/dtype=bfloat16,padding=mixed", 16384),
         ("rope__ignores_strides", "rope/view/dtype=bfloat16,argument=x,layout=rows", 512),
