@@ -17,6 +17,11 @@ class UsageError(Exception):
     """Wrong usage or unreadable input: one line for the user, and exit status 2."""
 
 
+def _needs_the_kernel(case: Case) -> bool:
+    """Writing the cache is a copy, and an empty batch can pass without reaching any kernel."""
+    return case.op != "write_kv_cache" and (case.rule, case.status) != ("edges.empty", "passed")
+
+
 def gaps(run: Run) -> list[str]:
     """Every reason why the run is incomplete."""
     found = list(run.problems)
@@ -36,11 +41,10 @@ def gaps(run: Run) -> list[str]:
         if not any(case.status in ("passed", "degraded") for case in cases):
             found.append(f"nothing passed on {card}")
         for area in ("swiglu", "attention"):
-            # Writing the cache is a copy: it cannot stand in for a kernel that attends.
             narrow = {
                 case.status
                 for case in cases
-                if case.area == area and case.dtype in ("bfloat16", "float16") and case.op != "write_kv_cache"
+                if case.area == area and case.dtype in ("bfloat16", "float16") and _needs_the_kernel(case)
             }
             if narrow == {"unsupported"}:
                 found.append(f"every 16-bit case of {area} is unsupported on {card}")
