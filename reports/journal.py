@@ -3,6 +3,7 @@
 Each line is `{"run": ...}`, the whole record so far, or `{"case": ...}`, which replaces that case's row in it.
 """
 
+import os
 from pathlib import Path
 
 import msgspec
@@ -22,8 +23,15 @@ def key(case: Case) -> tuple[str, str, str]:
 
 
 def append(directory: Path, line: Line) -> None:
-    with (directory / JOURNAL).open("ab") as file:
-        file.write(msgspec.json.encode(line) + b"\n")
+    """All of the line or none: half of one would make every later line unreadable."""
+    file = (directory / JOURNAL).open("ab")
+    size = file.tell()
+    try:
+        with file:
+            file.write(msgspec.json.encode(line) + b"\n")
+    except OSError:
+        os.truncate(directory / JOURNAL, size)
+        raise
 
 
 def replay(directory: Path) -> Run | None:

@@ -3,6 +3,7 @@
 import os
 from codecs import BOM_UTF8
 from collections import Counter
+from contextlib import suppress
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import TypeVar
@@ -69,10 +70,19 @@ def holds_run(directory: Path) -> bool:
 def load(directory: Path) -> Run:
     """The run in a directory: its `results.json`, or else as much as its journal holds."""
     run = Run(**msgspec.structs.asdict(_load(directory, _Stored)))
+    if run.finished is None and (directory / RESULTS).exists():
+        # `report` may have written this record while the run was still going.
+        with suppress(UsageError):
+            if (later := _replay(directory / journal.JOURNAL)).id == run.id and _measured(later) > _measured(run):
+                run = later
     if len({(case.backend, case.device, case.id) for case in run.cases}) < len(run.cases):
         backend, device, name = Counter(map(journal.key, run.cases)).most_common(1)[0][0]
         raise UsageError(line(f"{directory} has more than one result for {name} on {backend}:{device}", 1000))
     return run
+
+
+def _measured(run: Run) -> int:
+    return sum(case.status != "not-run" for case in run.cases)
 
 
 def head(directory: Path) -> Head:
@@ -139,8 +149,14 @@ def write(path: Path, content: str | bytes, *, sync: bool = False) -> None:
         raise OSError(error.errno, error.strerror, str(path)) from error
     finally:
         partial.unlink(missing_ok=True)
-    if sync and os.name == "posix":
-        descriptor = os.open(path.parent, os.O_RDONLY)
+    if sync:
+        sync_folder(path.parent)
+
+
+def sync_folder(folder: Path) -> None:
+    """Make the files that were added to a folder or removed from it stay so through a power loss."""
+    if os.name == "posix":
+        descriptor = os.open(folder, os.O_RDONLY)
         try:
             os.fsync(descriptor)
         finally:

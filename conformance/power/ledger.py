@@ -68,15 +68,7 @@ def settle(path: Path) -> None:
     """Drop an entry whose host has stayed up."""
     if (entry := read(path)) and entry.boot == boot(entry.device_type):
         path.unlink(missing_ok=True)
-        sync(path.parent)
-
-
-def sync(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+        store.sync_folder(path.parent)
 
 
 def findings(device_type: str | None = None) -> list[Finding]:
@@ -122,7 +114,7 @@ def opened(device_type: str, simulated: bool) -> Iterator[Ledger]:
     if not folder.is_dir():
         folder.mkdir(parents=True, exist_ok=True)
         folder.chmod(0o1777)
-        sync(folder.parent)
+        store.sync_folder(folder.parent)
     path = folder / f"power-{uuid.uuid4().hex}.json"
     with path.with_suffix(".lock").open("xb") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)

@@ -1,6 +1,7 @@
 import errno
 import json
 import os
+import resource
 
 import jsonschema
 import msgspec
@@ -79,6 +80,32 @@ def test_report_recovers_a_killed_run(tmp_path, out):
     cases = json.loads((tmp_path / out / "results.json").read_bytes())["cases"]
     assert [case["status"] for case in cases] == ["passed"] + ["not-run"] * 27
     assert len(list((tmp_path / out).glob("allure-results/*-result.json"))) == 28
+
+
+def test_a_report_made_in_mid_run_hides_no_later_result(tmp_path):
+    run = make_run()
+    cases, run.cases, run.finished = run.cases, [], None
+    journal.append(tmp_path, journal.Line(run=run))
+    journal.append(tmp_path, journal.Line(case=cases[0]))
+    assert main(["report", str(tmp_path), "--out", str(tmp_path)]) == 3
+    journal.append(tmp_path, journal.Line(case=msgspec.structs.replace(cases[1], **WRONG)))
+    assert main(["report", str(tmp_path), "--out", str(tmp_path)]) == 1
+    assert [case.status for case in store.load(tmp_path / "results.json").cases] == ["passed", "failed"]
+
+
+def test_a_journal_line_that_does_not_fit_costs_no_other(tmp_path):
+    run = make_run()
+    cases, run.cases = run.cases, []
+    journal.append(tmp_path, journal.Line(run=run))
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, ((tmp_path / journal.JOURNAL).stat().st_size + 20, limits[1]))
+    try:
+        with pytest.raises(OSError, match="too large"):
+            journal.append(tmp_path, journal.Line(case=cases[0]))
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    journal.append(tmp_path, journal.Line(case=cases[1]))
+    assert store.load(tmp_path).cases == [cases[1]]
 
 
 @pytest.mark.parametrize("count", [1, 2])
