@@ -68,7 +68,12 @@ class Steps:
     def run(self, *words: str | Path, log: Path) -> Exit:
         """Run one `conformance` command, with its output on ours and in the log."""
         command = [*CONFORMANCE, *words]
-        with log.open("ab", buffering=0) as file, Popen(command, stdin=DEVNULL, stdout=PIPE, stderr=STDOUT) as child:
+        # Killed, this script loses the host's lock, so the run must not go on without it.
+        environment = os.environ | {"CONFORMANCE_DIE_WITH_PARENT": "1"}
+        with (
+            log.open("ab", buffering=0) as file,
+            Popen(command, stdin=DEVNULL, stdout=PIPE, stderr=STDOUT, env=environment) as child,
+        ):
             self.child = child
             assert child.stdout
             while chunk := os.read(child.stdout.fileno(), 1 << 16):
@@ -136,9 +141,23 @@ def examine(args: argparse.Namespace, night: Path) -> dict[str, Exit]:
     return found | {"sign-off": steps.run("signoff", *words, log=night / "signoff.log")}
 
 
+def export(night: Path, matrix_folder: Path, out: Path) -> None:
+    if (out / "summary.md").exists():
+        # An earlier night's approval must not stand beside this one's summary.
+        for name in ("run", "signoff"):
+            shutil.rmtree(out / name, ignore_errors=True)
+            (out / f"{name}.log").unlink(missing_ok=True)
+    shutil.copytree(night, out, dirs_exist_ok=True, ignore=shutil.ignore_patterns("allure-results"))
+    if matrix_folder.exists():
+        shutil.copytree(matrix_folder, out / "matrix", dirs_exist_ok=True)
+
+
 def run_night(args: argparse.Namespace) -> Exit:
     if args.keep < 1:
         raise UsageError("--keep must be at least 1")
+    kept = args.state / "latest", args.state / "nights"
+    if args.export and any(args.export.resolve().is_relative_to(path.resolve()) for path in kept):
+        raise UsageError(f"--export: {args.export} is part of the history: name another folder")
     with locked(args.lock, args.wait):
         night = args.state / "nights" / stamp()
         night.mkdir(parents=True)
@@ -156,9 +175,7 @@ def run_night(args: argparse.Namespace) -> Exit:
         ]
         store.write(night / "summary.md", "\n\n".join(["\n".join(lines), *pages]))
         if args.export:
-            shutil.copytree(night, args.export, dirs_exist_ok=True, ignore=shutil.ignore_patterns("allure-results"))
-            if runs:
-                shutil.copytree(args.state / "matrix", args.export / "matrix", dirs_exist_ok=True)
+            export(night, args.state / "matrix", args.export)
     print(f"nightly: {WORDS[status]}: {night / 'summary.md'}")
     return status
 
@@ -166,7 +183,10 @@ def run_night(args: argparse.Namespace) -> Exit:
 def promote(args: argparse.Namespace) -> Exit:
     source = args.night or args.state / "latest"
     source = source if source.exists() else args.state / "nights" / source.name
-    run = store.load(source / "run" if (source / "run").is_dir() else source)
+    if source.name == "run" and NIGHT.fullmatch(source.resolve().parent.name):
+        source = source.parent
+    is_night = (source / "run").is_dir()
+    run = store.load(source / "run" if is_night else source)
     if missing := gaps(run):
         raise UsageError(f"{source} cannot be a baseline: {'; '.join(missing)}")
     signed = (source / "signoff").is_dir()
@@ -177,6 +197,8 @@ def promote(args: argparse.Namespace) -> Exit:
         )
     if verdict == Exit.INCOMPLETE and not args.force:
         raise UsageError(f"the sign-off of {source} is incomplete: read it, then promote with --force")
+    if is_night and not signed and (args.state / "baseline").is_symlink() and not args.force:
+        raise UsageError(f"{source} has no sign-off, so it may be worse than the baseline: promote with --force")
     # A copy, so that it outlives the bounded history; earlier baselines stay beside it.
     target = args.state / "baselines" / stamp()
     store.save(run, target)

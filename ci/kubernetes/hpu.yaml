@@ -16,6 +16,9 @@ spec:
           nodeSelector:
             kubernetes.io/hostname: lab-hpu-1
           hostname: lab-hpu-1  # The matrix follows a host's results by this name.
+          # Without these two, acquiring a card may fail with status 26.
+          runtimeClassName: habana
+          hostIPC: true
           restartPolicy: Never
           terminationGracePeriodSeconds: 120
           automountServiceAccountToken: false

@@ -7,6 +7,7 @@ import sys
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 
 from ci import nightly
@@ -113,3 +114,50 @@ def test_a_run_with_failures_is_promoted_only_by_force(tmp_path):
     assert store.load(tmp_path / "lab/baseline") == make_run(1)
     assert promote(tmp_path, bad, "--force") == 0
     assert store.load(tmp_path / "lab/baseline").id == bad.name
+
+
+@pytest.mark.parametrize("named", ["", "run"])
+def test_a_night_whose_sign_off_did_not_run_replaces_the_baseline_only_by_force(tmp_path, named):
+    unsigned = tmp_path / "lab/nights/2026-03-02T020000.000Z"
+    store.save(change(make_run(2), DENSE, status="degraded"), unsigned / "run")
+    assert promote(tmp_path, *saved(tmp_path, make_run(1))) == 0
+    assert promote(tmp_path, unsigned / named) == 2
+    assert store.load(tmp_path / "lab/baseline") == make_run(1)
+    assert promote(tmp_path, unsigned / named, "--force") == 0
+
+
+def test_an_export_keeps_no_earlier_sign_off_and_all_of_the_users_files(tmp_path):
+    for name in ("out/summary.md", "out/signoff/signoff.md", "out/signoff.log", "out/mine", "night/summary.md"):
+        store.write(tmp_path / name, name)
+    nightly.export(tmp_path / "night", tmp_path / "matrix", tmp_path / "out")
+    left = {path.name: path.read_text() for path in (tmp_path / "out").iterdir()}
+    assert left == {"summary.md": "night/summary.md", "mine": "out/mine"}
+
+
+@pytest.mark.parametrize("folder", ["lab/latest", "lab/nights/2026-03-01T020000.000Z"])
+def test_an_export_never_replaces_a_night(tmp_path, folder):
+    assert night(tmp_path, "1.0", "--export", folder) == 2
+    assert not (tmp_path / "lab").exists()
+
+
+def test_a_night_that_is_killed_leaves_no_run_on_the_cards(tmp_path):
+    process = start(tmp_path, "hung", *SMOKE, backend="Host")
+    try:
+        while not (tmp_path / "hung").exists():
+            assert process.poll() is None
+            time.sleep(0.05)
+        descendants = psutil.Process(process.pid).children(recursive=True)
+    finally:
+        process.kill()
+    process.wait()
+    deadline = time.monotonic() + 60
+    while living := [each for each in descendants if is_alive(each)]:
+        assert time.monotonic() < deadline, living
+        time.sleep(0.05)
+
+
+def is_alive(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from backends.diagnosis import finding
 from ci import nightly
 
 CI = Path(nightly.__file__).parent
@@ -35,6 +36,13 @@ def test_a_cronjob_asks_for_its_vendors_cards_and_keeps_state_and_lock_on_the_ho
     assert args.backend == [backend]
     assert mounted == {args.state, args.lock}
     assert [name for name in container["resources"]["limits"] if "/" in name] == [RESOURCES[backend]]
+
+
+def test_the_gaudi_cronjob_follows_the_advice_that_doctor_gives():
+    advice = re.findall(r"`(\w+: \w+)`", finding("hpu-acquire-failed").next_step)
+    job = yaml.safe_load((CI / "kubernetes/hpu.yaml").read_text())
+    pod = job["spec"]["jobTemplate"]["spec"]["template"]["spec"]
+    assert {name: pod.get(name) for name in ("runtimeClassName", "hostIPC")} == yaml.safe_load("\n".join(advice))
 
 
 def test_the_workflow_shows_the_summary_that_the_script_exports():
