@@ -116,6 +116,10 @@ class Node:
         if run is None or not (run.cases or run.finished):
             run = self.blank()
         run.stack.host = self.name
+        for kind, count in self.cards.items():
+            for backend, info in run.stack.backends.items():
+                if backend.partition("-")[0] == BACKENDS[kind] and 0 < len(info.cards) < count:
+                    run.problems.append(f"{self.name}: Ray counts {count} {kind}, and {backend} sees {len(info.cards)}")
         if run.finished is None:
             run.problems.append(line(f"{self.name}: {cause}", 1000))
             for case in run.cases:

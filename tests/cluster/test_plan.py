@@ -3,8 +3,13 @@
 import argparse
 from pathlib import Path
 
+import pytest
+
 from conformance.cluster import find_nodes, words_of
 from conformance.harness.options import Options, declare
+from reports import journal, matrix
+from reports.outcome import Exit
+from tests.reports.records import make_run
 
 
 def listed(id, host, alive=True, **resources):
@@ -37,6 +42,15 @@ def test_each_living_node_with_cards_runs_its_own_backend_under_its_own_name():
 def test_a_named_backend_picks_its_nodes():
     assert [node.id for node in find_nodes(NODES, Options(backend=["hpu-lazy"]), Path())] == ["4"]
     assert len(find_nodes(NODES, Options(backend=["mine:Adapter"]), Path())) == 3
+
+
+@pytest.mark.parametrize(("seen", "status"), [(2, Exit.OK), (1, Exit.INCOMPLETE)])
+def test_a_node_that_has_lost_a_card_is_incomplete(tmp_path, seen, status):
+    (node,) = find_nodes([listed("1", "a", GPU=2.0)], Options(), tmp_path)
+    node.directory.mkdir(parents=True)
+    journal.append(node.directory, journal.Line(run=make_run(cards=seen)))
+    node.conclude("")
+    assert node.status == matrix.merge([node.directory]).exit_status() == status
 
 
 def test_power_is_never_run_across_a_cluster(cli):
