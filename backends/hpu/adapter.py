@@ -62,7 +62,8 @@ class HpuBackend(HpuKernels, Backend):
             if not self.runtime.is_available():
                 self.runtime.init()
             raise RuntimeError("torch.hpu counts a card, but the driver gives no module id for any")
-        variable = MODULES if MODULES in os.environ else MODULE
+        # An empty module id counts as unset, as it does for doctor.
+        variable = MODULE if MODULES not in os.environ and os.environ.get(MODULE) else MODULES
         wanted = [part.strip() for part in os.environ[variable].split(",")] if variable in os.environ else list(mounted)
         if not set(wanted) <= set(mounted):
             raise RuntimeError(

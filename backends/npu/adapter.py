@@ -4,6 +4,7 @@ import ctypes
 import os
 import re
 
+from backends import machine
 from backends.base import Backend
 from backends.npu import host
 from backends.npu.kernels import NpuKernels
@@ -14,8 +15,7 @@ VISIBLE = "ASCEND_RT_VISIBLE_DEVICES"
 
 def release(layer: str) -> tuple[int, ...]:
     """The major and minor version of one layer of the stack, or nothing where it cannot be read."""
-    found = re.search(r"(\d+)\.(\d+)", host.versions().get(layer, ""))
-    return tuple(map(int, found.groups())) if found else ()
+    return machine.release(host.versions().get(layer, ""))
 
 
 class NpuBackend(NpuKernels, Backend):

@@ -22,6 +22,7 @@ def backend(monkeypatch):
         ({}, "562"),
         ({"HABANA_VISIBLE_MODULES": "2, 5"}, "25"),
         ({"HLS_MODULE_ID": "6"}, "6"),
+        ({"HLS_MODULE_ID": ""}, "562"),
         ({"HABANA_VISIBLE_MODULES": "5,6", "HLS_MODULE_ID": "5"}, "56"),
     ],
 )
