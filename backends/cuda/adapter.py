@@ -49,8 +49,8 @@ class CudaBackend(CudaKernels, Backend):
 
     def traits(self) -> Traits:
         card = torch.cuda.get_device_properties(self.device)
-        # A MIG instance is always shared, whatever its board's compute mode.
-        exclusive = self.held().startswith("GPU-") and host.exclusive(self.held())
+        # Whatever the board's compute mode, a MIG instance is shared, and so is a card whose one holder is MPS.
+        exclusive = self.held().startswith("GPU-") and host.exclusive(self.held()) and not driver.under_mps()
         sharing = {"exclusive"} if exclusive else {"shared", "ipc"}
         dtypes = self.dtypes if card.major >= 8 else self.dtypes - {"bfloat16"}
         return Traits(

@@ -5,6 +5,8 @@ from functools import cache
 from typing import Any
 from uuid import UUID
 
+MPS_ENABLED = 133  #: A device attribute, from cuda.h.
+
 
 @cache
 def library() -> Any:
@@ -33,8 +35,19 @@ def card_id(index: int) -> str:
     return identity(device)
 
 
-def current_card_id() -> str:
-    """The id of the card on which this thread's context lives."""
+def current_device() -> ctypes.c_int:
+    """The card on which this thread's context lives."""
     device = ctypes.c_int()
     call("cuCtxGetDevice", ctypes.byref(device))
-    return identity(device)
+    return device
+
+
+def current_card_id() -> str:
+    return identity(current_device())
+
+
+def under_mps() -> bool:
+    """Whether this process reaches its card through the Multi-Process Service. Older drivers do not say."""
+    enabled = ctypes.c_int()
+    failed = library().cuDeviceGetAttribute(ctypes.byref(enabled), MPS_ENABLED, current_device())
+    return not failed and bool(enabled.value)

@@ -214,8 +214,23 @@ def test_a_bad_index_is_named(two_cards, index):
         CudaBackend().acquire(index)
 
 
-@pytest.mark.parametrize(("exclusive", "sharing"), [(True, {"exclusive"}), (False, {"shared", "ipc"})])
-def test_traits_follow_the_card(two_cards, monkeypatch, exclusive, sharing):
+@pytest.mark.parametrize(
+    ("exclusive", "mps", "sharing"),
+    [
+        (True, 0, {"exclusive"}),
+        (True, None, {"exclusive"}),
+        (True, 1, {"shared", "ipc"}),
+        (False, 0, {"shared", "ipc"}),
+    ],
+)
+def test_traits_follow_the_card(two_cards, monkeypatch, exclusive, mps, sharing):
+    def attribute(reference, number, device):
+        if mps is None or (number, device.value) != (133, 1):
+            return 1  # CUDA_ERROR_INVALID_VALUE
+        reference._obj.value = mps
+        return 0
+
+    driver.library().cuDeviceGetAttribute = attribute
     monkeypatch.setattr(host, "exclusive", lambda card_id: exclusive)
     backend = CudaBackend()
     backend.device = torch.device("cuda", 1)
