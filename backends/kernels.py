@@ -3,13 +3,15 @@
 No public method calls another, so overriding one changes exactly what is tested.
 """
 
+from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+T = TypeVar("T")
 NATIVE_GQA = torch.__version__ >= "2.5"
 
 
@@ -28,6 +30,14 @@ def visible_keys(
 def spans(totals: Tensor) -> list[slice]:
     """Running totals as slices. Engines keep these lengths on the host, too."""
     return [slice(start, end) for start, end in pairwise(totals.tolist())]
+
+
+def alike(lengths: Sequence[T]) -> dict[T, list[int]]:
+    """The sequences of each length. Batching them keeps the shapes few, which a lazy device pays for one by one."""
+    groups: dict[T, list[int]] = {}
+    for number, length in enumerate(lengths):
+        groups.setdefault(length, []).append(number)
+    return groups
 
 
 def heads_first(t: Tensor) -> Tensor:
@@ -103,12 +113,23 @@ class TorchKernels:
         causal: bool = False,
         window: int | None = None,
     ) -> Tensor:
-        self.ran("one call per sequence", fused=False)
+        self.ran("gather, one call per length", fused=False)
         out = torch.zeros(q.shape, dtype=q.dtype, device=q.device)
-        for rows, keys in zip(spans(cu_seqlens_q), spans(cu_seqlens_k), strict=True):
-            if rows.stop > rows.start and keys.stop > keys.start:
-                sequence = heads_first(q[rows]), heads_first(k[keys]), heads_first(v[keys])
-                out[rows] = self.attend(*sequence, scale, causal, window, None)[0].transpose(0, 1)
+        rows, keys = spans(cu_seqlens_q), spans(cu_seqlens_k)
+        lengths = [(a.stop - a.start, b.stop - b.start) for a, b in zip(rows, keys, strict=True)]
+        for (queries, length), members in alike(lengths).items():
+            if queries and length:
+                at_q, at_k = (
+                    (torch.tensor([starts[m].start for m in members])[:, None] + torch.arange(n)).flatten().to(q.device)
+                    for starts, n in ((rows, queries), (keys, length))
+                )
+                batch = (
+                    t.index_select(0, at).unflatten(0, (len(members), -1))
+                    for t, at in ((q, at_q), (k, at_k), (v, at_k))
+                )
+                q_batch, k_batch, v_batch = (t.transpose(1, 2) for t in batch)
+                result = self.attend(q_batch, k_batch, v_batch, scale, causal, window, None)
+                out.index_copy_(0, at_q, result.transpose(1, 2).flatten(0, 1))
         return out
 
     def paged_attention(
@@ -122,14 +143,19 @@ class TorchKernels:
         scale: float,
         window: int | None = None,
     ) -> Tensor:
-        self.ran("gather, one call per sequence", fused=False)
+        self.ran("gather, one call per length", fused=False)
         out = torch.zeros(q.shape, dtype=q.dtype, device=q.device)
-        for row, length in enumerate(seq_lens.tolist()):
+        for length, members in alike(seq_lens.tolist()).items():
             if length:
-                blocks = block_table[row, : -(-length // k_cache.shape[1])]
+                rows = torch.tensor(members).to(q.device)
+                blocks = block_table.index_select(0, rows)[:, : -(-length // k_cache.shape[1])].flatten()
                 keys = slice(0 if window is None else max(0, length - window), length)
-                k, v = (heads_first(cache.index_select(0, blocks).flatten(0, 1)[keys]) for cache in (k_cache, v_cache))
-                out[row] = self.attend(heads_first(q[row : row + 1]), k, v, scale, False, None, None)[0, :, 0]
+                k, v = (
+                    cache.index_select(0, blocks).reshape(len(members), -1, *cache.shape[2:])[:, keys].transpose(1, 2)
+                    for cache in (k_cache, v_cache)
+                )
+                result = self.attend(q.index_select(0, rows)[:, :, None], k, v, scale, False, None, None)
+                out.index_copy_(0, rows, result[:, :, 0])
         return out
 
     def write_kv_cache(self, k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor) -> None:

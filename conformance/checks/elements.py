@@ -58,7 +58,7 @@ def check_form(got: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> None:
 
 
 def check_close(verdict: Verdict, got: Tensor, expected: Expected, rule: str, context: str = "") -> None:
-    """Over the MUST bound breaks `rule`, which may be only a SHOULD. Between the two bounds is a matter of precision."""
+    """Over the MUST bound breaks `rule`, which may be only a SHOULD. Between the bounds is a matter of precision."""
     check_form(got, expected.shape, expected.dtype)
     grouped = got.reshape(expected.grouped)
     must, should, keyless = Excess(), Excess(), Excess()

@@ -90,20 +90,24 @@ def shares(sampler: Sampler, draws: Tensor) -> Tensor:
     return cdf(sampler, draws.float() + (0.0 if draws.is_floating_point() else 0.5))
 
 
-def check_no_repeats(device: Device, sampler: Sampler, streams: Sequence[Tensor]) -> None:
+def check_no_repeats(device: Device, sampler: Sampler, streams: Sequence[Tensor], calls: int = 1) -> None:
+    """Some devices start each call from a 32-bit seed. Among many `calls`, one or two may then coincide by chance."""
+    draws = torch.cat(list(streams))
     length = 32 if sampler.op == "multinomial" else 16
-    if places := statistics.repeated_run(bits(torch.cat(list(streams))).numpy(), length):
+    if places := statistics.repeated_run(bits(draws).numpy(), length, 2 * len(draws) // calls if calls >= 16 else 0):
         a, b = (f"draw {at % len(streams[0])} of stream {at // len(streams[0])}" for at in places)
         device.check("random.independent", False, f"the {length} values from {a} come again from {b}")
 
 
-def check_own_past(device: Device, sampler: Sampler, draws: Tensor) -> None:
+def check_own_past(device: Device, sampler: Sampler, draws: Tensor, calls: int) -> None:
     check_range(device, sampler, draws)
-    check_no_repeats(device, sampler, [draws])
+    check_no_repeats(device, sampler, [draws], calls)
     u = shares(sampler, draws)
     pairs, triples = u[: len(u) // 2 * 2].view(-1, 2), u[: len(u) // 3 * 3].view(-1, 3)
     check_that(device, "random.independent", statistics.correlation(u))
-    check_that(device, "random.independent", statistics.echoes(bits(draws).numpy()))
+    # From uniforms of the dtype's digits, a Box-Muller pair is equal at one radius and at two angles.
+    equal_pairs = 1.5 * torch.finfo(draws.dtype).eps if sampler.op == "normal_" else 0.0
+    check_that(device, "random.independent", statistics.echoes(bits(draws).numpy(), equal_pairs))
     check_that(device, "random.independent", statistics.dependence(*pairs.T))
     check_that(device, "random.independent", statistics.dependence(*triples.T, cells=16 if len(u) >= 1 << 20 else 4))
 

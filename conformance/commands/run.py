@@ -28,6 +28,8 @@ def main(args: argparse.Namespace) -> Exit:
     options = Options.parse(args)
     if "power" in options.area and not options.power_budget:
         raise UsageError("the power area can switch the host off, so it also needs --power-budget WATTS")
+    if options.power_budget and "power" not in options.area:
+        raise UsageError("--power-budget applies only with --area power")
     # nox asks for this: killed, it would leave the run, and the cards, to go on without it.
     if os.environ.pop("CONFORMANCE_DIE_WITH_PARENT", None):
         die_with_parent(signal.SIGTERM)

@@ -1,10 +1,13 @@
 """A worker's place at the hardware: its leases, and the device process that lives across its cases."""
 
 import math
+import os
+import pickle
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
+from urllib.parse import quote
 
 from backends.spec import Card, Traits, Unsupported
 from conformance.harness import server
@@ -57,14 +60,24 @@ class Bench:
             try:
                 device = Device(process, Verdict(), site.acquire_seconds)
                 device.run(server.build, site.name, self.threads)
-                self._traits[site.name, card.index] = device.run(acquire, 0 if pin else card.index)
+                self._publish(site, card, device.run(acquire, 0 if pin else card.index))
             except (DeviceFault, Unsupported) as fault:
                 process.close()
                 raise fault if isinstance(fault, DeviceFault) else DeviceFault("error", str(fault)) from None
             return process
 
-        # Only a card that has worked is worth the whole wait.
-        return patiently(site, attempt, math.inf if (site.name, card.index) in self._traits else FIRST_TRY_SECONDS)
+        # Only a card that someone has just had, in any mode, is worth the whole wait.
+        worked = self.leases.waited or self._traits_file(site, card).parent.exists()
+        return patiently(site, attempt, math.inf if worked else FIRST_TRY_SECONDS)
+
+    def open_or_lose(self, site: Site, card: Card, cold: bool = False) -> Process:
+        """For a card that nobody holds. If it cannot be had, all its later cases end at once with that cause."""
+        try:
+            return self.open(site, card, cold)
+        except DeviceFault as fault:
+            self._lost[site.name, card.index] = fault
+            self._raise_if_lost((site.name, card.index))
+            raise
 
     def resident(self, site: Site, card: Card) -> Process:
         """The long-lived process on this card."""
@@ -72,19 +85,16 @@ class Bench:
         self._raise_if_lost(key)
         if self._process is None or self._holding != key or self._process.wait(0):
             self.take(site, [card])
-            try:
-                self._process, self._holding = self.open(site, card), key
-            except DeviceFault as fault:
-                self._lost[key] = fault
-                self._raise_if_lost(key)
-        assert self._process
+            self._process, self._holding = self.open_or_lose(site, card), key
         self._process.forget_output()
         return self._process
 
     def traits(self, site: Site, card: Card) -> Traits:
         self._raise_if_lost((site.name, card.index))
         if (site.name, card.index) not in self._traits:
-            self.resident(site, card)
+            if not self._traits_file(site, card).exists():
+                self.resident(site, card)
+            self._traits[site.name, card.index] = pickle.loads(self._traits_file(site, card).read_bytes())
         return self._traits[site.name, card.index]
 
     def take(self, site: Site, cards: list[Card]) -> None:
@@ -100,6 +110,17 @@ class Bench:
     def close(self) -> None:
         self.retire()
         self.leases.release()
+
+    def _traits_file(self, site: Site, card: Card) -> Path:
+        """Shared by the workers, so that none acquires a card only to ask what another has already learnt."""
+        return self.scratch / quote(f"card-{site.device_type}-{card.id}", "") / quote(site.name, "")
+
+    def _publish(self, site: Site, card: Card, traits: Traits) -> None:
+        path = self._traits_file(site, card)
+        path.parent.mkdir(exist_ok=True)
+        draft = path.parent / f".{os.getpid()}"
+        draft.write_bytes(pickle.dumps(traits))
+        draft.replace(path)
 
     def _raise_if_lost(self, key: tuple[str, int]) -> None:
         if fault := self._lost.get(key):

@@ -108,7 +108,7 @@ class Spec:
 
     @property
     def dtype(self) -> str:
-        return word(self.params.get("dtype") or "")
+        return word(self.params.get("dtype", ""))
 
     @property
     def arguments(self) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """The pytest hooks of the process that owns the run: the journal, the record, the summary and the exit status."""
 
 import contextlib
+import fnmatch
 import os
 import signal
 import threading
@@ -31,7 +32,7 @@ class Controller:
         assert setting.directory
         self.config, self.setting, self.nursery, self.directory = config, setting, nursery, setting.directory
         options = setting.options
-        settings = Settings(options.depth, options.seed, options.timeout, options.require)
+        settings = Settings(options.depth, options.seed, options.timeout, options.require or bool(os.environ.get("CI")))
         self.run = Run(id=uuid.uuid4().hex, started=now(), settings=settings, stack=setting.stack)
         self.plan: Plan | None = None
         self.workers: dict[str, int] = {}
@@ -136,12 +137,14 @@ class Controller:
                     os.kill(pid, signal.SIGKILL)
         yield
         self.nursery.close()
+        ids = {row.id for rows in self.plan.rows.values() for row in rows} if self.plan else set()
+        options = self.setting.options
+        unmatched = [pattern for pattern in options.case if self.plan and not fnmatch.filter(ids, pattern)]
+        for pattern in unmatched:
+            self.complain(f"--case {pattern} matches no selected case at depth {options.depth}")
         self.conclude()
         if session.exitstatus != pytest.ExitCode.USAGE_ERROR:
-            session.exitstatus = exit_status(self.run)
-        if self.setting.options.case and self.plan and not self.run.cases and not self.run.problems:
-            self.complain(f"no case at depth {self.setting.options.depth} matches --case")
-            session.exitstatus = Exit.USAGE
+            session.exitstatus = Exit.USAGE if unmatched and not ids else exit_status(self.run)
 
     def conclude(self) -> None:
         if self.plan:

@@ -71,6 +71,8 @@ class Lab:
 
     def open(self, card: Card | None = None, *, cold: bool = False, pinned: bool = True) -> Device:
         """A new process that holds a card. `cold` rules out a fork; unless `pinned` it picks the card by index."""
+        if pinned and not self.devices:
+            return self._adopt(self.bench.open_or_lose(self.site, card or self.card, cold), True)
         return self._adopt(self.bench.open(self.site, card or self.card, cold, pinned), True)
 
     def spawn(self, variables: dict[str, str] | None = None) -> Device:
@@ -111,6 +113,8 @@ class Lab:
         A collective gives up on a peer after `seconds`. A `loose` group of one is no group, and joins nothing.
         """
         cards = self.group_cards(world)
+        # The result is recorded for every leased card, so it has to say which took part.
+        self.verdict.notes["cards"] = ",".join(str(card.index) for card in cards)
         if loose and world == 1:
             return [self.open(cards[0])]
         if "collectives" not in self.traits.capabilities:

@@ -1,6 +1,7 @@
 """Leases on cards, so that workers and runs on one host take turns."""
 
 import fcntl
+import time
 from collections.abc import Sequence
 from io import FileIO
 
@@ -27,6 +28,8 @@ def is_leased(site: Site, card: Card) -> bool:
 class Leases:
     def __init__(self) -> None:
         self.held: dict[str, FileIO] = {}
+        #: Another holder had a card until a moment ago.
+        self.waited = False
 
     def take(self, names: Sequence[str]) -> None:
         """Hold exactly these. Waiting with empty hands, and in order, rules out deadlock."""
@@ -34,7 +37,9 @@ class Leases:
             self.release()
             for name in names:
                 self.held[name] = open_lock(name)
+                start = time.monotonic()
                 fcntl.flock(self.held[name], fcntl.LOCK_EX)
+                self.waited |= time.monotonic() - start > 0.05
 
     def release(self) -> None:
         while self.held:

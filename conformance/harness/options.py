@@ -2,7 +2,6 @@
 
 import argparse
 import math
-import os
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from fnmatch import fnmatchcase
@@ -34,7 +33,6 @@ class Options:
     @classmethod
     def parse(cls, args: argparse.Namespace) -> "Options":
         given = {f.name: value for f in fields(cls) if (value := getattr(args, PREFIX + f.name, None)) is not None}
-        given["require"] = bool(given.get("require") or os.environ.get("CI"))
         return cls(**given)
 
     def selects(self, case_id: str, depth: Depth) -> bool:

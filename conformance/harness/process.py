@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import signal
 import socket
 import sys
@@ -20,6 +21,13 @@ from conformance.harness.wire import Wire
 STDERR_KEPT = 16_000
 #: A process in uninterruptible driver sleep outlives SIGKILL; the run goes on without it.
 REAP_SECONDS = 30.0
+
+
+def out_of_memory_kills() -> int:
+    """How many processes the host's kernel has killed for want of memory."""
+    counters = Path("/proc/vmstat")
+    found = re.search(r"^oom_kill (\d+)", counters.read_text(), re.MULTILINE) if counters.exists() else None
+    return int(found[1]) if found else 0
 
 
 class Process:
@@ -42,7 +50,7 @@ class Process:
             self.pid = int(self.news.readline())
         except (OSError, ValueError) as error:
             raise HostFault(f"could not start a device process: {error}") from error
-        self.ended = False
+        self.ended, self.kills_before = False, out_of_memory_kills()
         self.exit_code: int | None = None
 
     def output(self) -> str:
@@ -116,6 +124,8 @@ class Process:
     def _death(self) -> Exception:
         if self.exit_code is None:
             return HostFault("the process that supervises device processes is gone")
+        if self.exit_code == -signal.SIGKILL and out_of_memory_kills() > self.kills_before:
+            return HostFault("the host ran out of memory and killed the device process")
         if self.exit_code >= 0:
             return DeviceFault(
                 "crashed", f"the device process exited with status {self.exit_code}", stderr=self.output()

@@ -69,11 +69,10 @@ class Watched:
         def call(*args: Any, **kwargs: Any) -> Any:
             self.op = name
             self.methods.add(name)
-            result = found(*args, **kwargs)
-            self.raw.synchronize()
-            self.kernels.update(vars(self.raw).pop("kernels_run", {}))
             if not (getattr(found, "__module__", None) or "").startswith("backends."):
                 self.kernels.setdefault(getattr(found, "__qualname__", name), False)
+            result = found(*args, **kwargs)
+            self.raw.synchronize()
             self.op = ""
             return result
 
@@ -138,6 +137,7 @@ def serve(descriptor: int) -> None:
         backend.op, backend.methods, backend.kernels = "", set(), {}
         reply = answer(backend, *request)
         reply.op, reply.methods, reply.kernels = backend.op, backend.methods, backend.kernels
+        reply.kernels |= vars(backend.raw).pop("kernels_run", {}) if backend.raw else {}
         sys.stdout.flush()
         sys.stderr.flush()
         wire.send(reply)

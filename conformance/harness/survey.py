@@ -106,6 +106,9 @@ def survey(scratch: Path, options: Options) -> list[Site]:
     names = options.backend or registry.HARDWARE
     found = {site.name: site for name in dict.fromkeys(names) for site in look_at(scratch, name, options.all_modes)}
     sites = [site for site in found.values() if options.backend or site.state != "absent"]
+    if options.require and not options.backend and all(site.is_host for site in sites):
+        # An accelerator is required and none is named, so each is missing.
+        sites = list(found.values())
     if options.devices is None:
         return sites
     only_hosts = all(site.is_host for site in sites)

@@ -112,7 +112,7 @@ class Written:
 
 
 def write_cache(backend: Any, args: Arguments, layouts: dict[str, str], each: int) -> tuple[list[Written], list[str]]:
-    """Write tokens to both caches, `each` at a time or if 0 all at once. Gives what changed in each, and which inputs changed."""
+    """Write `each` tokens at a time, or if 0 all at once. Gives what changed in each cache, and which inputs did."""
     kernel = Bound(backend, "write_kv_cache", args, {}, layouts)
     if not each:
         kernel()

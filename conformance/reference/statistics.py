@@ -94,7 +94,7 @@ def dependence(*columns: Tensor, cells: int = 16) -> str | None:
     )
 
 
-def echoes(values: Array) -> str | None:
+def echoes(values: Array, allowance: float = 0.0) -> str | None:
     """Test for draws that equal an earlier one at a short or power-of-two lag, against how often any two are equal."""
     lags = sorted({3, 5, 6, 7, *(1 << bit for bit in range(len(values).bit_length() - 3))})
     counts = np.unique(values, return_counts=True)[1].astype(np.float64)
@@ -103,20 +103,23 @@ def echoes(values: Array) -> str | None:
         # Disjoint pairs, so that the count is binomial.
         pairs = values[: len(values) // (2 * lag) * 2 * lag].reshape(-1, 2, lag)
         equal, total = np.count_nonzero(pairs[:, 0] == pairs[:, 1]), pairs.size // 2
-        if surprise(np.array(equal), total, 0.0, 1.05 * chance + 1e-9) > math.log(len(lags) / ALPHA_APPROXIMATE):
+        if surprise(np.array(equal), total, 0.0, 1.05 * chance + allowance + 1e-9) > math.log(
+            len(lags) / ALPHA_APPROXIMATE
+        ):
             return f"{equal} of {total} draws equal the one {lag} before, not about {chance * total:.1f}"
     return None
 
 
-def repeated_run(values: Array, length: int) -> tuple[int, int] | None:
-    """Two places where the same `length` values, a power of two, stand in a row. Chance gives none from 128 bits up."""
+def repeated_run(values: Array, length: int, excused: int = 0) -> tuple[int, int] | None:
+    """Two places where the same `length` values, a power of two, stand in a row, if more than `excused` do."""
     digest, width = values.astype(np.uint64), 1
     while width < length:
         mixed = digest[:-width] * np.uint64(0x9E3779B97F4A7C15 + 2 * width)
         mixed ^= mixed >> np.uint64(29)
         digest, width = mixed + digest[width:], 2 * width
     ordered = np.sort(digest)
-    for twin in ordered[1:][ordered[1:] == ordered[:-1]][:8]:
+    twins = ordered[1:][ordered[1:] == ordered[:-1]]
+    for twin in twins[:8] if len(twins) > excused else ():
         a, b = np.flatnonzero(digest == twin)[:2]
         if np.array_equal(values[a : a + length], values[b : b + length]):
             return int(a), int(b)

@@ -22,10 +22,7 @@ DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.int32)
 
 
 def world_of(lab: Lab, ranks: int | str) -> int:
-    """The size of a group, whose cards go in the notes: a case is recorded for all that it leases."""
-    world = ranks if isinstance(ranks, int) else HOST_RANKS if lab.site.is_host else max(2, len(lab.cards))
-    lab.verdict.notes["cards"] = ",".join(str(card.index) for card in lab.group_cards(world))
-    return world
+    return ranks if isinstance(ranks, int) else HOST_RANKS if lab.site.is_host else max(2, len(lab.cards))
 
 
 @rule("collectives.sum", also=["collectives.copy", "collectives.agree", "collectives.order"])

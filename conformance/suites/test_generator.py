@@ -22,7 +22,7 @@ from conformance.programs import sampling
 from conformance.reference import statistics
 
 FILLS = ["uniform_", "normal_", "exponential_"]
-OTHERS: Rows = [{"op": "random_", "dtype": torch.int32}, {"op": "multinomial", "dtype": None}]
+OTHERS: Rows = [{"op": "random_", "dtype": torch.int32}, {"op": "multinomial", "_dtype": None}]
 SAMPLERS = [*grid(dtype=[BF16, FP32], op=FILLS), *OTHERS]
 EVERY_DTYPE: Rows = [*SAMPLERS, *grid(dtype=FP16, op=FILLS), {"op": "random_", "dtype": torch.int64}]
 BOTH_STREAMS = [row | {"stream": stream} for row in SAMPLERS for stream in ("own", "default")]
@@ -118,7 +118,7 @@ def test_many_seeds(device: Device, op: str, dtype: torch.dtype) -> None:
     source = Stream(device, sampler, 0)
     starts = [source.seed(seed).draw(64) for seed in range(1024)]
     check_range(device, sampler, torch.cat(starts))
-    check_no_repeats(device, sampler, starts)
+    check_no_repeats(device, sampler, starts, len(starts))
     check_that(device, "random.independent", statistics.correlation(shares(sampler, torch.cat(starts))))
     first = shares(sampler, torch.stack(starts)[:, 0])
     check_that(device, "random.independent", statistics.correlation(first), "first draws of seeds 0 to 1023: ")
@@ -130,6 +130,7 @@ def test_many_seeds(device: Device, op: str, dtype: torch.dtype) -> None:
 @cases(row | {"calls": 1024} for row in SAMPLERS)
 @cases(row | {"calls": 16, "stream": "default"} for row in SAMPLERS)
 @cases(grid(dtype=torch.int64, op="random_", calls=2, params=(0, 6_000_000_000)))
+@cases((row | {"calls": 32768} for row in SAMPLERS), depth="full")
 def test_own_past(
     device: Device,
     draw: Draw,
@@ -143,9 +144,10 @@ def test_own_past(
         sampler_for(op, dtype, params),
         size(op, 1 << {FP32: 21, FP16: 18}.get(dtype, 20) if calls == 2 else 1 << 18),
     )
+    count = max(count, size(op, 256 * calls))
     # An odd size, since a counter tends to advance by whole blocks.
     draws = Stream(device, sampler, draw.seed(), stream == "default").draw(count // calls + 1, calls=calls)
-    check_own_past(device, sampler, draws[:count])
+    check_own_past(device, sampler, draws[:count], calls)
 
 
 @rule("random.independent")

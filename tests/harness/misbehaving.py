@@ -95,6 +95,27 @@ class DeclinesNarrowFloats(CpuBackend):
     dtypes = CpuBackend.dtypes - {"bfloat16", "float16"}
 
 
+class DeclinesAttention(CpuBackend):
+    def attend(self, *args):
+        raise Unsupported("no such kernel")
+
+
+class SlowToComeBack(ExclusiveSimBackend):
+    """Refuses for a while after each acquire, whichever mode asks."""
+
+    release_seconds = 20.0
+
+    def acquire(self, index):
+        if Path("taken").exists() and time.time() - Path("taken").stat().st_mtime < 8:
+            raise RuntimeError("the card is in reset")
+        Path("taken").touch()
+        super().acquire(index)
+
+
+class OtherMode(SlowToComeBack):
+    pass
+
+
 class FallsBack(CpuBackend):
     def swiglu(self, x):
         os.write(2, b"CAUTION: aten::silu will fall back\n")

@@ -83,9 +83,33 @@ def test_a_plugin_that_breaks_importing_torch_harms_only_its_own_backend(cli):
 
 
 def test_a_card_without_16_bit_floats_is_incomplete(cli):
-    done = cli.run("--backend", f"{MISBEHAVING}:DeclinesNarrowFloats", "--case", "swiglu/empty/*", "--", "-n", "0")
+    done = cli.run("--backend", f"{MISBEHAVING}:DeclinesNarrowFloats", "--case", "swiglu/nan/*", "--", "-n", "0")
     assert {case.status for case in done.cases} == {"passed", "unsupported"}
     assert done.status == 3
+
+
+def test_empty_batches_do_not_stand_in_for_a_kernel_that_declines(cli):
+    cases = ["--case", "attention/*_empty/*", "--case", "attention/bias/*"]
+    done = cli.run("--backend", f"{MISBEHAVING}:DeclinesAttention", *cases, "--", "-n", "0")
+    assert {case.status for case in done.cases} == {"passed", "unsupported"}
+    assert done.status == 3
+
+
+def test_a_card_in_reset_from_another_mode_is_waited_for(cli):
+    modes = ["--backend", f"{MISBEHAVING}:SlowToComeBack", "--backend", f"{MISBEHAVING}:OtherMode"]
+    assert cli.run(*modes, "--devices", "0", *FEW).status == 0
+
+
+def test_require_without_a_backend_requires_an_accelerator(cli):
+    nothing = {"CONFORMANCE_STAND_IN": str(cli.folder)}
+    assert cli.run("--require", *FEW, **nothing).status == 3
+    assert cli.run(*FEW, CI="true", **nothing).status == 0
+
+
+def test_one_mistyped_case_makes_the_run_incomplete(cli):
+    done = cli.run("--backend", "cpu", "--case", "swiglu/bias/*", "--case", "swiglu/bais/*", "--", "-n", "0")
+    assert done.status == 3
+    assert "swiglu/bais/*" in done.stdout
 
 
 def test_the_stack_comes_from_an_allow_list(cli):
@@ -142,6 +166,7 @@ def test_an_earlier_run_is_never_overwritten(cli):
         ("run --seed -1", "--seed"),
         ("run --timeout nan", "--timeout"),
         ("run --devices 0,x", "--devices"),
+        ("run --power-budget 900", "--area power"),
         ("run stray", "stray"),
         ("run --backend cdua", "cdua"),
         ("run --backend no_such_module:X", "no_such_module"),
