@@ -12,7 +12,7 @@ import nox
 import nox.command
 
 sys.path.insert(0, str(Path(__file__).parent))
-from ci.environments import HOME, group, oldest_dependencies, overlay, own_stack, vendor_stack
+from ci.environments import HOME, ROOT, group, oldest_dependencies, overlay, own_stack, vendor_stack, without_torch
 
 nox.needs_version = ">=2025.2.9"
 nox.options.default_venv_backend = "none"
@@ -41,6 +41,8 @@ def keep_exit_status() -> None:
 
 
 def call(session: nox.Session, *words: str | Path) -> None:
+    # The paths that the user gave are relative to where they stand.
+    session.chdir(session.invoked_from)
     try:
         session.run(*words, env={"CONFORMANCE_DIE_WITH_PARENT": "1"})
     except nox.command.CommandFailed as failure:
@@ -92,13 +94,13 @@ for backend in ("cpu", "cuda", "hpu", "npu"):
 @nox.session
 def signoff(session: nox.Session) -> None:
     """Compare a candidate run with a baseline."""
-    call(session, suite(session) / "conformance", "signoff", *session.posargs)
+    call(session, without_torch(session) / "conformance", "signoff", *session.posargs)
 
 
 @nox.session
 def nightly(session: nox.Session) -> None:
     """A lab machine's night: doctor, the suites, sign-off and the matrix."""
-    call(session, suite(session) / "python", "ci/nightly.py", *session.posargs)
+    call(session, suite(session) / "python", ROOT / "ci/nightly.py", *session.posargs)
 
 
 def allure_generator(session: nox.Session) -> Path:
@@ -112,7 +114,15 @@ def allure_generator(session: nox.Session) -> Path:
 def allure(session: nox.Session) -> None:
     """Build the Allure report of some runs, with its history. Needs Node."""
     generator = allure_generator(session) / "allure"
-    call(session, suite(session) / "python", "-m", "reports.allure_report", *session.posargs, "--generator", generator)
+    call(
+        session,
+        without_torch(session) / "python",
+        "-Im",
+        "reports.allure_report",
+        *session.posargs,
+        "--generator",
+        generator,
+    )
 
 
 @nox.session
@@ -170,5 +180,5 @@ def oldest(session: nox.Session) -> None:
     """The CPU run and the tests on Python 3.10, torch 2.4 and the oldest dependencies allowed."""
     session.conda_install("pytorch=2.4.*=cpu*", "numpy=1.22", channel="conda-forge")
     session.install(*oldest_dependencies(), "-e", ".", *group("test"))
-    session.run("conformance", "run", "--backend", "cpu")
+    session.run("python", "-m", "pytest", "--heavy", "oldest")
     session.run("python", "-m", "pytest", "-n", "auto", *session.posargs)

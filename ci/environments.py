@@ -6,7 +6,7 @@ import os
 import shutil
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ HOME = ROOT / ".nox"
 PROJECT = nox.project.load_toml(ROOT / "pyproject.toml")
 #: Installed only on a machine that has no torch at all.
 OWN_TORCH = ["torch==2.13.0", "numpy"]
+EDITABLE = ["--no-deps", "-e", str(ROOT)]
 
 # Finds torch without importing it, which a broken plugin would turn into an error.
 INSPECT = """
@@ -26,6 +27,10 @@ found = {name: spec.origin for name in ("torch", "numpy") if (spec := importlib.
 sites = [path for path in sys.path if path in (*site.getsitepackages(), site.getusersitepackages())]
 print(json.dumps({"python": sys.executable, "version": sys.version_info[:3], "found": found, "sites": sites}))
 """
+
+
+def dependencies_but(names: Container[str]) -> list[str]:
+    return [text for text in PROJECT["project"]["dependencies"] if Requirement(text).name not in names]
 
 
 def inspect(python: str) -> dict[str, Any]:
@@ -69,12 +74,16 @@ def overlay(session: nox.Session, name: str, stack: dict[str, Any], *installs: S
     """This project and its dependencies over a stack. Gives the environment's `bin`."""
     if stack["version"] < [3, 10]:
         session.error(f"{stack['python']} is older than Python 3.10: name another in CONFORMANCE_PYTHON")
-    needed = [text for text in PROJECT["project"]["dependencies"] if Requirement(text).name not in stack["found"]]
     name += "-" + hashlib.sha256(json.dumps([stack["python"], stack["version"]]).encode()).hexdigest()[:8]
     if not stack["python"].startswith(str(HOME)):
         session.env["PYTHONPYCACHEPREFIX"] = str(HOME / "pycache")
     session.log(f"torch is that of {stack['python']}")
-    return build(session, name, stack["python"], stack["sites"], needed, ["--no-deps", "-e", str(ROOT)], *installs)
+    return build(session, name, stack["python"], stack["sites"], dependencies_but(stack["found"]), EDITABLE, *installs)
+
+
+def without_torch(session: nox.Session) -> Path:
+    """For reading records, which any laptop can do. Gives the environment's `bin`."""
+    return build(session, "reports", sys.executable, [], dependencies_but(["torch", "numpy"]), EDITABLE)
 
 
 def group(*names: str) -> list[str]:
@@ -83,5 +92,4 @@ def group(*names: str) -> list[str]:
 
 def oldest_dependencies() -> list[str]:
     """Each at its lower limit, except torch and numpy, which come as a pair."""
-    wanted = PROJECT["project"]["dependencies"]
-    return [text.replace(">=", "==") for text in wanted if Requirement(text).name not in ("torch", "numpy")]
+    return [text.replace(">=", "==") for text in dependencies_but(["torch", "numpy"])]

@@ -12,6 +12,8 @@ from conformance.harness.options import Options, declare, positive
 from reports.outcome import Exit, UsageError
 
 PACKAGE = Path(__file__).resolve().parents[1]
+#: pytest's own, which would cost each case time or write into the installed package, and add nothing to a run.
+IDLE_PLUGINS = ("cacheprovider", "logging", "threadexception", "unraisableexception", "tmpdir", "unittest", "doctest")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -68,10 +70,9 @@ def run_pytest(options: Options, nursery: Nursery, extra: list[str]) -> Exit:
 
     os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
     os.environ.pop("PYTEST_ADDOPTS", None)
-    words = [
-        *(str(PACKAGE / "suites"), "-c", str(PACKAGE / "pytest.ini"), f"--confcutdir={PACKAGE}"),
-        *("-p", "xdist.plugin", "-p", "allure_pytest.plugin", "-p", "no:cacheprovider", "-n", "auto", "--tb=no"),
-    ]
+    words = [str(PACKAGE / "suites"), "-c", str(PACKAGE / "pytest.ini"), f"--confcutdir={PACKAGE}"]
+    words += ["-n", "auto", "--tb=no", "--capture=no", "-pxdist.plugin", "-pallure_pytest.plugin"]
+    words += [f"-pno:{name}" for name in IDLE_PLUGINS]
     try:
         status = pytest.main([*words, *extra], [Preset()])
     except HostFault as fault:

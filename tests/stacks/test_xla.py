@@ -1,0 +1,28 @@
+"""torch-xla on its CPU runtime: a lazy device that nobody here wrote. docs/findings.md reproduces each defect."""
+
+import pytest
+
+pytestmark = pytest.mark.heavy("xla")
+
+MUST_FIND = {
+    ("uniform_", "random.high"),
+    ("exponential_", "random.exponential-ends"),
+    ("exponential_", "form.result"),
+    ("stock_generator", "random.stock"),
+    ("swiglu", "precision.float32"),
+    ("swiglu", "range.serving"),
+    ("to_device", "copy.exact"),
+}
+#: The same defects, as other cases meet them.
+MAY_FIND = {("exponential_", "random.resolution"), ("swiglu", "range.float32")}
+
+
+def test_the_suite_finds_the_known_defects_and_no_others(cli):
+    # Compiling each shape is slow, so the default depth runs only where the defects are.
+    depths = [["--depth", "smoke"], ["--area", "generator", "--area", "swiglu"]]
+    runs = [cli.run("--backend", "xla", *words, PJRT_DEVICE="CPU") for words in depths]
+    cases = [case for run in runs for case in run.cases]
+    found = {(case.op, case.rule) for case in cases if case.status not in ("passed", "unsupported")}
+    assert [run.status for run in runs] == [1, 1]
+    assert {case.status for case in cases} == {"passed", "degraded", "failed", "unsupported"}
+    assert MUST_FIND <= found <= MUST_FIND | MAY_FIND
