@@ -49,6 +49,7 @@ def main(args: argparse.Namespace) -> Exit:
 
 def run_pytest(options: Options, nursery: Nursery, extra: list[str]) -> Exit:
     import pytest
+    from _pytest.mark.expression import Expression
 
     from conformance.harness.plugin import PRESET, settle
     from conformance.harness.verdict import HostFault
@@ -63,6 +64,12 @@ def run_pytest(options: Options, nursery: Nursery, extra: list[str]) -> Exit:
                 raise UsageError(
                     "pytest: " + next((s for s in lines if "error: " in s), lines[0]).split("error: ")[-1]
                 ) from None
+            for flag, text in (("-k", config.option.keyword), ("-m", config.option.markexpr)):
+                # Left to pytest, this would fail in each worker, after the run directory is made.
+                try:
+                    Expression.compile(text)
+                except Exception as error:
+                    raise UsageError(f"pytest: wrong expression for {flag}: {error}") from None
             config.stash[PRESET] = options, nursery
             if not config.option.help:
                 settle(config)

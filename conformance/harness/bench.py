@@ -16,6 +16,7 @@ from conformance.harness.lease import Leases, lease_names
 from conformance.harness.nursery import reuse_memory
 from conformance.harness.process import Process
 from conformance.harness.survey import Site
+from conformance.harness.thrift import Setbacks
 from conformance.harness.verdict import DeviceFault, Verdict
 
 T = TypeVar("T")
@@ -45,7 +46,7 @@ class Bench:
     def __init__(self, scratch: Path, threads: int) -> None:
         self.scratch, self.threads = scratch, threads
         reuse_memory()
-        self.leases = Leases()
+        self.leases, self.setbacks = Leases(), Setbacks()
         self._process: Process | None = None
         self._holding: tuple[str, int] | None = None
         self._traits: dict[tuple[str, int], Traits] = {}

@@ -21,6 +21,7 @@ from conformance.harness.fingerprint import fingerprint
 from conformance.harness.lab import Lab
 from conformance.harness.options import Options
 from conformance.harness.survey import Site
+from conformance.harness.thrift import host_memory
 from conformance.harness.verdict import DeviceFault, HostFault, Verdict, Violation
 from conformance.inputs.draw import Draw
 from conformance.rules import RULES
@@ -101,6 +102,8 @@ class Trial:
         case.ratio = None if self.verdict.ratio is None else float(f"{self.verdict.ratio:.4g}")
         case.kernels, case.flaky = self.verdict.kernels, self.verdict.flaky
         case.notes, case.timings = self.verdict.notes, self.verdict.timings
+        if not body:
+            self.bench.setbacks.note(self.slot.place, case)
         return case
 
     def _attempt(self, body: Callable[[Device], object] | None) -> None:
@@ -111,13 +114,16 @@ class Trial:
             raise DeviceFault(
                 "error", f"the backend is there but unusable: {site.reason}", op="load", stderr=site.stderr
             )
+        if reason := self.bench.setbacks.reason_to_give_up(self.slot.place, self.slot.blank()):
+            raise HostFault(reason)
         # What needs no card must be able to say why none can be had.
         for card in cards if {"device", "lab"} & set(spec.fixtures) else ():
             if reason := spec.needs.unmet(site.device_type, len(cards), self.bench.traits(site, card)):
                 raise Unsupported(reason)
         fixtures: dict[str, Any] = {name: getattr(self, name) for name in spec.fixtures}
         try:
-            body(self.device) if body else spec.test(**fixtures, **spec.arguments)
+            with host_memory(self.bench.scratch, spec.needs.memory):
+                body(self.device) if body else spec.test(**fixtures, **spec.arguments)
         except (Violation, Unsupported):
             self._finish()
             raise

@@ -24,7 +24,7 @@ class DeviceFault(Exception):
 
 
 class HostFault(Exception):
-    """The suite or the host let a case down: `not-run`, and never the vendor's fault."""
+    """The suite or the host did not see a case through: `not-run`, and never the vendor's fault."""
 
 
 @dataclass

@@ -13,6 +13,8 @@ from conformance.inputs.draw import bits
 from conformance.programs.layouts import Placed, Sparse, same_bits
 
 Arguments = dict[str, Any]
+#: Elements in the largest tensor of a call that is made twice. It takes in the long sums that kernels split up.
+REPEATED_UP_TO = 1 << 22
 
 
 def fetch(backend: Any, result: object) -> Tensor:
@@ -64,7 +66,9 @@ def exercise(backend: Any, op: str, args: Arguments, kwargs: Arguments, layouts:
     kernel = Bound(backend, op, args, kwargs, layouts)
     results = [fetch(backend, kernel())]
     changed = kernel.changed()
-    small = max(t.numel() for t in (results[0], *(placed.buffer for placed in kernel.placed.values()))) <= 1 << 19
+    small = (
+        max(t.numel() for t in (results[0], *(placed.buffer for placed in kernel.placed.values()))) <= REPEATED_UP_TO
+    )
     if small and not changed and not same_bits(again := fetch(backend, kernel()), results[0]):
         results.append(again)
     return Outcome(results, changed)

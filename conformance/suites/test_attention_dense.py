@@ -47,7 +47,7 @@ WINDOWED = pairwise(
 @cases(grid(dtype=BF16, batch=2, keys=200, heads=(4, 2), causal=[False, True], recipe=["normal", "rising", "falling"]))
 @cases(COMBINED)
 @cases(grid(dtype=BF16, keys=KEYS, heads=(1, 1), causal=True), depth="full")
-@cases(grid(dtype=BF16, batch=65, keys=KEYS, queries=1, heads=(8, 8)), markers.memory(18 * markers.GiB), depth="full")
+@cases(grid(dtype=BF16, batch=65, keys=KEYS, queries=1, heads=(8, 8)), markers.memory(20 * markers.GiB), depth="full")
 def test_dense(device: Device, draw: Draw, dtype: torch.dtype, **shape: Any) -> None:
     judge(device, attention.dense(draw, dtype, **shape))
 

@@ -165,7 +165,7 @@ def test_fill_view(device: Device, draw: Draw, op: str, dtype: torch.dtype, layo
 @cases(grid(dtype=BF16, op="uniform_", mib=4100), markers.memory(9 * markers.GiB), depth="full")
 def test_large(device: Device, draw: Draw, op: str, dtype: torch.dtype, mib: int, params: Any = None) -> None:
     sampler = sampler_for(op, dtype, params)
-    draws = Stream(device, sampler, draw.seed()).draw(mib * markers.MiB // dtype.itemsize + 3)
+    draws = Stream(device, sampler, draw.seed()).draw(mib * markers.MiB // dtype.itemsize + 4099)
     check_range(device, sampler, draws)
     check_no_period(device, draws)
     check_distribution(device, sampler, draws[-(1 << 18) :])

@@ -39,7 +39,7 @@ COMBINED = pairwise(
 @cases(grid(dtype=BF16, recipe="positive", m=edges(TOKENS, both_sides_to=1024)))
 @cases(grid(dtype=BF16, recipe="positive", n=edges(VOCABULARY, both_sides_to=1024, extra=[50257])))
 @cases(COMBINED)
-@cases(grid(dtype=BF16, recipe="owned", m=8, k=8192, n=HIDDEN), markers.memory(markers.GiB))
+@cases(grid(dtype=BF16, recipe="owned", m=8, k=8192, n=HIDDEN + 64), markers.memory(markers.GiB))
 @cases(grid(dtype=BF16, recipe="positive", m=2, k=HIDDEN, n=131136), markers.memory(9 * markers.GiB), depth="full")
 def test_linear(device: Device, draw: Draw, dtype: torch.dtype, **shape: Any) -> None:
     judge(device, matmul.linear(draw, dtype, **shape))

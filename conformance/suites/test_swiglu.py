@@ -21,7 +21,7 @@ MODEL_WIDTHS = [12, 13, 20, 192, 1376, 3420, 4864, 11008, 13824, 14336, 18944, 2
 @cases(grid(dtype=[FP16, FP32], tokens=[1, 129, 2049, 65537], width=64))
 @cases(grid(dtype=[FP16, FP32], tokens=3, width=[1, 7, 12, 65, 1025, 3420, 14336, INTERMEDIATE]))
 @cases(grid(dtype=BF16, tokens=1201, width=14336))
-@cases(grid(dtype=BF16, tokens=75001, width=14336), markers.memory(11 * markers.GiB), depth="full")
+@cases(grid(dtype=BF16, tokens=75001, width=14336), markers.memory(13 * markers.GiB), depth="full")
 def test_values(device: Device, draw: Draw, dtype: torch.dtype, tokens: int | tuple[int, ...], width: int) -> None:
     judge(device, swiglu.typical(draw, dtype, tokens, width))
 

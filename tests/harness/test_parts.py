@@ -9,11 +9,13 @@ import pytest
 import torch
 
 import markers
-from backends import Traits
+from backends import Traits, Unsupported
 from conformance.harness import fingerprint
 from conformance.harness.scheduler import CardScheduling
+from conformance.harness.thrift import Setbacks, host_memory
 from conformance.harness.wire import Wire
 from conformance.programs.layouts import same_bits
+from reports.record import Case
 
 ROOT = Path(__file__).parents[2]
 TRAITS = Traits("Card", 8 * markers.GiB, frozenset({"bfloat16"}), frozenset({"shared"}))
@@ -52,6 +54,26 @@ def test_tensors_cross_the_wire_bit_for_bit():
     with left, right:
         threading.Thread(target=Wire(left).send, args=[sent]).start()
         assert all(map(same_bits, sent, Wire(right).receive()))
+
+
+def test_only_a_kernel_that_never_works_is_given_up():
+    def verdict(*history):
+        setbacks = Setbacks()
+        for status, cause, seconds in history:
+            setbacks.note("card", Case("id", "b", "0", "swiglu", status, "", op="swiglu", cause=cause, seconds=seconds))
+        return setbacks.reason_to_give_up("card", Case("id", "b", "0", "swiglu", "not-run", "", op="swiglu"))
+
+    hangs = [("timeout", "no answer", 120)] * 5
+    assert "no answer" in verdict(*hangs)
+    assert verdict(*hangs[1:]) is None
+    assert verdict(("passed", "", 0), *hangs) is None
+    assert verdict(("error", "another cause", 0), *hangs) is None
+    assert verdict(*[("crashed", "SIGSEGV", 0.1)] * 500) is None
+
+
+def test_a_case_too_large_for_the_host_is_unsupported(tmp_path):
+    with pytest.raises(Unsupported, match="host memory"), host_memory(tmp_path, 2**50):
+        pytest.fail("the case ran")
 
 
 class Node:

@@ -167,6 +167,7 @@ def test_an_earlier_run_is_never_overwritten(cli):
         ("run --timeout nan", "--timeout"),
         ("run --devices 0,x", "--devices"),
         ("run --power-budget 900", "--area power"),
+        ("run --backend cpu -- -k dtype=float16", "-k"),
         ("run stray", "stray"),
         ("run --backend cdua", "cdua"),
         ("run --backend no_such_module:X", "no_such_module"),
