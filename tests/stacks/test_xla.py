@@ -12,14 +12,17 @@ MUST_FIND = {
     ("swiglu", "precision.float32"),
     ("swiglu", "range.serving"),
     ("to_device", "copy.exact"),
+    ("linear", "precision.bound"),
+    ("exponential_", "random.resolution"),
 }
 #: The same defects, as other cases meet them.
-MAY_FIND = {("exponential_", "random.resolution"), ("swiglu", "range.float32")}
+MAY_FIND = {("swiglu", "range.float32")}
+DEFECTIVE = ["generator/*exponential_*", "generator/never_high/*", "swiglu/e*", "matmul/linear/dtype=float16,*k=53248"]
 
 
 def test_the_suite_finds_the_known_defects_and_no_others(cli):
     # Compiling each shape is slow, so the default depth runs only where the defects are.
-    depths = [["--depth", "smoke"], ["--area", "generator", "--area", "swiglu"]]
+    depths = [["--depth", "smoke"], [word for case in DEFECTIVE for word in ("--case", case)]]
     runs = [cli.run("--backend", "xla", *words, PJRT_DEVICE="CPU") for words in depths]
     cases = [case for run in runs for case in run.cases]
     found = {(case.op, case.rule) for case in cases if case.status not in ("passed", "unsupported")}
