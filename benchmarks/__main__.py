@@ -10,6 +10,7 @@ from pathlib import Path
 
 import msgspec
 
+from backends.registry import BUILT_IN
 from benchmarks.measure import Measured, measure
 from conformance.harness.nursery import HOST_ENVIRONMENT
 from reports import journal, store
@@ -45,6 +46,15 @@ def first_result() -> Measured:
 def on_cards(count: int) -> Measured:
     os.environ["CONFORMANCE_SIM"] = f"cards={count}"
     return run("--area", "swiglu", backend="sim")
+
+
+def skipping(count: int) -> Measured:
+    """The harness alone: every case of backends that are absent."""
+    os.environ["CONFORMANCE_STAND_IN"] = scratch.name
+    names = [name for name in BUILT_IN if name.startswith(("cuda", "hpu", "npu", "xpu", "mps"))][:count]
+    found = run(*(word for name in names[1:] for word in ("--backend", name)), backend=names[0], memory=True)
+    del os.environ["CONFORMANCE_STAND_IN"]
+    return found
 
 
 def explain_log(megabytes: float) -> Measured:
@@ -119,6 +129,8 @@ BENCHMARKS: dict[str, Callable[[], Measured]] = {
     "Area swiglu on 1 simulated card": lambda: on_cards(1),
     "Area swiglu on 2 simulated cards": lambda: on_cards(2),
     "Area swiglu on 8 simulated cards": lambda: on_cards(8),
+    "Every case skipped, 1 backend": lambda: skipping(1),
+    "Every case skipped, 10 backends": lambda: skipping(10),
     "--help": lambda: measure([COMMAND, "run", "--help"]),
     "doctor": lambda: measure([COMMAND, "doctor"]),
     "doctor --log, 10 kB": lambda: explain_log(0.01),

@@ -19,7 +19,7 @@ class Direct(CpuBackend):
     def __init__(self) -> None:
         self.raw, self.verdict = self, Verdict()
         self.check = self.verdict.check
-        self.judged: list[object] = []
+        self.judged: list[Any] = []
 
     def run(self, program: Any, *args: Any) -> Any:
         return program(self, *args)
@@ -28,12 +28,18 @@ class Direct(CpuBackend):
 def main() -> None:
     torch.set_num_threads(1)
     reuse_memory()
+    shapes = set()
     for spec in catalogue(Options(area=sys.argv[1:])):
-        fixtures = {"device": Direct(), "draw": Draw(0, spec.id)}
+        device = Direct()
+        fixtures = {"device": device, "draw": Draw(0, spec.id)}
         try:
             spec.test(**{name: fixtures[name] for name in spec.fixtures}, **spec.arguments)
         except Violation as violation:
             print(spec.id, violation)
+        for call, _ in device.judged:
+            tensors = (t for t in (call.args | call.kwargs).values() if isinstance(t, torch.Tensor))
+            shapes.add((call.op, *((t.shape, t.dtype) for t in tensors)))
+    print(len(shapes), "distinct combinations of op, shapes and dtypes")
 
 
 if __name__ == "__main__":
