@@ -67,9 +67,13 @@ def sparse_queries(draw: Draw, b: Batch, reserved: int) -> Tensor:
 
 
 def owning_values(draw: Draw, b: Batch) -> Tensor:
-    """Each key has one channel, so that an output channel tells the weight of the few keys that own it."""
+    """Each key has one channel, so that an output channel tells the weight of the few keys that own it.
+
+    They share a sign, so that they do not cancel and the bound stays relative to the output.
+    """
     channel = (b.position[:, None, None] + 5 * torch.arange(b.kv_heads)[:, None]) % b.head
-    return torch.zeros(b.kv_shape, dtype=b.dtype).scatter_(-1, channel, draw.signed(channel.shape, b.dtype))
+    values = draw.uniform(channel.shape, FP32, 0.5, 2.0) * draw.signs([b.head])[channel]
+    return torch.zeros(b.kv_shape, dtype=b.dtype).scatter_(-1, channel, values.to(b.dtype))
 
 
 def owned(draw: Draw, b: Batch) -> Values:

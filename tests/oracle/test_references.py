@@ -150,7 +150,7 @@ def test_inputs_are_the_same_bits_on_every_stack():
     ]
     for t in (t for call in calls for t in call.args.values()):
         digest.update(bits(t).contiguous().numpy().tobytes())
-    assert digest.hexdigest()[:16] == "83ae3b815953c5d8"
+    assert digest.hexdigest()[:16] == "3384d677c00d045e"
 
 
 def test_pairwise_meets_every_pair_in_few_rows():
