@@ -23,8 +23,8 @@ from typing import NoReturn
 
 SOCKET = "nursery"
 NO_PLUGINS = {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
-#: For processes that compute on the host: page faults otherwise cost more than the arithmetic.
-HOST_ENVIRONMENT = {**NO_PLUGINS, "THP_MEM_ALLOC_ENABLE": "1", "OPENBLAS_NUM_THREADS": "1"}
+#: For processes that compute on the host: huge pages, and no thread that spins while the other side works.
+HOST_ENVIRONMENT = NO_PLUGINS | {"THP_MEM_ALLOC_ENABLE": "1", "OPENBLAS_NUM_THREADS": "1", "OMP_WAIT_POLICY": "PASSIVE"}
 
 
 def die_with_parent(number: int = signal.SIGKILL) -> None:
@@ -118,7 +118,7 @@ def preload() -> None:
         import gc
 
         import backends.cpu  # noqa: F401
-        import conformance.harness.server
+        import conformance.harness.bench
         import conformance.programs.sampling
         import conformance.programs.weights  # noqa: F401
 

@@ -12,7 +12,8 @@ from conformance.harness import server
 from conformance.harness.device import Device
 from conformance.harness.options import Options
 from conformance.harness.process import Process
-from conformance.harness.verdict import DeviceFault, Verdict
+from conformance.harness.verdict import DeviceFault, HostFault, Verdict
+from reports import text
 from reports.outcome import UsageError
 from reports.record import STACK_KEYS
 
@@ -101,10 +102,25 @@ def look_at(scratch: Path, name: str, all_modes: bool) -> list[Site]:
         return [replace(site, state="broken", reason=str(fault), stderr=getattr(fault, "stderr", ""))]
 
 
+def import_torch(_: server.Watched) -> None:
+    import torch  # noqa: F401
+
+
+def require_torch(scratch: Path) -> None:
+    """Without it there is no reference, and not even a list of cases."""
+    try:
+        with contextlib.closing(Process(scratch, {}, plugins=False)) as process:
+            Device(process, Verdict(), IMPORT_SECONDS).run(import_torch)
+    except DeviceFault as fault:
+        raise HostFault(f"torch cannot be imported: {text.line(str(fault))}; try `conformance doctor`") from None
+
+
 def survey(scratch: Path, options: Options) -> list[Site]:
     """The backends that were asked for, or else all that left a trace."""
     names = options.backend or registry.HARDWARE
     found = {site.name: site for name in dict.fromkeys(names) for site in look_at(scratch, name, options.all_modes)}
+    if all(site.state == "broken" for site in found.values()):
+        require_torch(scratch)
     sites = [site for site in found.values() if options.backend or site.state != "absent"]
     if options.require and not options.backend and all(site.is_host for site in sites):
         # An accelerator is required and none is named, so each is missing.

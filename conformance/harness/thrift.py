@@ -9,13 +9,12 @@ from pathlib import Path
 import psutil
 
 from backends.spec import Unsupported
-from markers import GiB
 from reports.record import Case
 
 GIVE_UP_CASES, GIVE_UP_SECONDS = 5, 300.0
 #: The worker and the device process each hold host copies of what is on the card.
 HOST_COPIES = 2
-LARGE = 2 * GiB
+LARGE = 2 << 30
 
 
 class Setbacks:
@@ -48,5 +47,5 @@ def host_memory(scratch: Path, on_card: int) -> Iterator[None]:
     with (scratch / "large").open("w") as turn:
         fcntl.flock(turn, fcntl.LOCK_EX)
         if (needed := HOST_COPIES * on_card) > psutil.virtual_memory().available:
-            raise Unsupported(f"needs {needed / GiB:.0f} GiB of free host memory: use a larger host")
+            raise Unsupported(f"needs {needed / 2**30:.0f} GiB of free host memory: use a larger host")
         yield

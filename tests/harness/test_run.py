@@ -82,6 +82,15 @@ def test_a_plugin_that_breaks_importing_torch_harms_only_its_own_backend(cli):
     assert all("libhccl.so" in case.message for case in done.cases if case.backend == "npu")
 
 
+def test_a_broken_torch_is_one_line_with_the_real_error(cli):
+    (cli.folder / "site").mkdir()
+    (cli.folder / "site/torch.py").write_text("raise OSError('libmkl.so.2: cannot open shared object file')")
+    done = cli.run("--backend", "cpu", PYTHONPATH=f"{cli.folder / 'site'}{os.pathsep}{ROOT}")
+    assert done.status == 3
+    assert len(done.stderr.splitlines()) == 1
+    assert "libmkl.so.2" in done.stderr
+
+
 def test_a_card_without_16_bit_floats_is_incomplete(cli):
     done = cli.run("--backend", f"{MISBEHAVING}:DeclinesNarrowFloats", "--case", "swiglu/nan/*", "--", "-n", "0")
     assert {case.status for case in done.cases} == {"passed", "unsupported"}

@@ -88,9 +88,9 @@ class TopLeftMask(CpuBackend):
         return super().attend(q, k[:, :, keys], v[:, :, keys], scale, causal, window, mask)
 
 
-class FirstBlockOnly(CpuBackend):
+class First64KeysOnly(CpuBackend):
     def paged_attention(self, q, k_cache, v_cache, block_table, seq_lens, **options):
-        return super().paged_attention(q, k_cache, v_cache, block_table, seq_lens.clamp(max=128), **options)
+        return super().paged_attention(q, k_cache, v_cache, block_table, seq_lens.clamp(max=64), **options)
 
 
 class DropsSmallWrites(CpuBackend):

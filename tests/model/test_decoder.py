@@ -46,7 +46,7 @@ def test_reduced_precision_names_its_first_op():
     [
         (kernels.SwappedHalves, "precision.bound", "one-shot prefill, layer 0, activation (swiglu)"),
         (kernels.TopLeftMask, "precision.bound", "prefill chunk 2, layer 0, attention (varlen_attention)"),
-        (kernels.FirstBlockOnly, "precision.bound", "decode step 1, layer 0, attention (paged_attention)"),
+        (kernels.First64KeysOnly, "precision.bound", "decode step 1, layer 0, attention (paged_attention)"),
         (kernels.DropsSmallWrites, "cache.write", "decode step 1, layer 0, cache write (write_kv_cache)"),
         (kernels.PositionsFromZero, "precision.bound", "prefill chunk 2, layer 0, rope of q (rope)"),
         (kernels.RemembersWeight, "precision.bound", "one-shot prefill, layer 1, qkv_proj (linear)"),
@@ -64,7 +64,7 @@ def test_a_fault_is_caught_and_placed(backend, rule, where):
     assert caught.value.rule == rule
 
 
-@pytest.mark.parametrize("backend", [kernels.SwappedHalves, kernels.TopLeftMask, kernels.FirstBlockOnly])
+@pytest.mark.parametrize("backend", [kernels.SwappedHalves, kernels.TopLeftMask, kernels.First64KeysOnly])
 def test_the_logits_alone_show_a_fault(backend, monkeypatch):
     monkeypatch.setattr(checks, "check_ops", lambda *_: None)
     assert [shortfall.rule for shortfall in serve(backend, BF16).shortfalls] == ["model.drift"]

@@ -16,7 +16,7 @@ FEW = ["--area", "swiglu", "--depth", "smoke"]
 
 def environment_over_ours(folder):
     """A virtual environment that sees the installed packages, but not the checkout."""
-    venv.create(folder)
+    venv.create(folder, symlinks=True)
     (next(folder.glob("lib/*/site-packages")) / "ours.pth").write_text(
         "\n".join(p for p in sys.path if "-packages" in p)
     )
