@@ -33,6 +33,18 @@ def size(op: str, draws: int) -> int:
     return draws // 8 if op == "multinomial" else draws
 
 
+# First in its area: on a device that mixes up calls of different shapes, that fault would otherwise hide this one.
+@rule("random.exponential-ends", "exponential_")
+@cases(grid(dtype=[BF16, FP16, FP32]), smoke=1)
+def test_exponential_ends(device: Device, draw: Draw, dtype: torch.dtype) -> None:
+    """Samplers divide by these draws, so a 0 picks a token of no probability."""
+    draws = Stream(device, sampler_for("exponential_", dtype), draw.seed()).draw(1 << 20)
+    infinite, zero = int(draws.isinf().sum()), int((draws == 0).sum()) if dtype != FP16 else 0
+    device.check(
+        "random.exponential-ends", not infinite + zero, f"2^20 draws held inf {infinite} times and 0 {zero} times"
+    )
+
+
 @rule("random.replay")
 @cases(BOTH_STREAMS, smoke=2)
 @cases(row | {"stream": "own"} for row in EVERY_DTYPE)

@@ -115,17 +115,6 @@ def test_never_high(device: Device, draw: Draw, dtype: torch.dtype, params: tupl
     device.check("random.high", not count, f"uniform_{params} returned its upper limit {count} times")
 
 
-@rule("random.exponential-ends", "exponential_")
-@cases(grid(dtype=FLOATS[:2]), smoke=1)
-def test_exponential_ends(device: Device, draw: Draw, dtype: torch.dtype) -> None:
-    """Samplers divide by these draws, so a 0 picks a token of no probability."""
-    draws = Stream(device, sampler_for("exponential_", dtype), draw.seed()).draw(1 << 20)
-    infinite, zero = int(draws.isinf().sum()), int((draws == 0).sum()) if dtype == BF16 else 0
-    device.check(
-        "random.exponential-ends", not infinite + zero, f"2^20 draws held inf {infinite} times and 0 {zero} times"
-    )
-
-
 @rule("random.in-place", also=["edges.empty"])
 @cases(FILLED, smoke=1)
 def test_shapes(device: Device, draw: Draw, op: str, dtype: torch.dtype) -> None:
