@@ -22,3 +22,7 @@ def truncated(t: Tensor, dtype: torch.dtype) -> Tensor:
 def through(t: Tensor, dtype: torch.dtype) -> Tensor:
     """float32 that has been stored in `dtype`."""
     return t.to(dtype).float()
+
+
+def bfloat(t: Tensor) -> Tensor:
+    return through(t, torch.bfloat16)

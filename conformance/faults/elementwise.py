@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from conformance.faults.arithmetic import through, to_bits
+from conformance.faults.arithmetic import bfloat, through, to_bits
 from conformance.faults.specimen import Deserves, Replacement, add, fault, variant
 
 Formula = Callable[..., Tensor]
@@ -96,10 +96,6 @@ def running_mean(t: Tensor, tile: int, stored: Formula) -> Tensor:
     for part in t.split(tile, -1):
         total = stored(total + part.sum(-1, keepdim=True) / t.shape[-1])
     return total
-
-
-def bfloat(t: Tensor) -> Tensor:
-    return through(t, torch.bfloat16)
 
 
 def all_stored(x: Tensor, w: Tensor, eps: float, stored: Formula) -> Tensor:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from backends.spec import Unsupported
-from conformance.faults.arithmetic import through, to_bits, truncated
+from conformance.faults.arithmetic import bfloat, through, to_bits, truncated
 from conformance.faults.specimen import Deserves, Replacement, add, fault, variant
 
 Formula = Callable[..., Tensor]
@@ -67,10 +67,6 @@ def scaled(name: str, kind: str, deserves: Deserves, formula: Formula, dtypes: A
         return formula(a.float(), b.float(), *scales).to(out_dtype)
 
     add(name, kind, deserves, {"scaled_matmul": kernel})
-
-
-def bfloat(t: Tensor) -> Tensor:
-    return through(t, torch.bfloat16)
 
 
 def keep_14_bits(t: Tensor) -> Tensor:
