@@ -154,8 +154,9 @@ class TorchKernels:
                     cache.index_select(0, blocks).reshape(len(members), -1, *cache.shape[2:])[:, keys].transpose(1, 2)
                     for cache in (k_cache, v_cache)
                 )
-                result = self.attend(q.index_select(0, rows)[:, :, None], k, v, scale, False, None, None)
-                out.index_copy_(0, rows, result[:, :, 0])
+                # As in decode kernels, the heads that share a KV head go in as its queries, so it is read only once.
+                grouped = q.index_select(0, rows).unflatten(1, (k.shape[1], -1))
+                out.index_copy_(0, rows, self.attend(grouped, k, v, scale, False, None, None).flatten(1, 2))
         return out
 
     def write_kv_cache(self, k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor) -> None:
@@ -164,7 +165,7 @@ class TorchKernels:
         slots, size = slots.cpu().long(), k_cache.shape[1]
         live = (slots >= 0).nonzero()[:, 0]
         rows, block, offset = (t.to(k.device) for t in (live, slots[live] // size, slots[live] % size))
-        k_cache[block, offset], v_cache[block, offset] = k[rows], v[rows]
+        k_cache[block, offset], v_cache[block, offset] = k.index_select(0, rows), v.index_select(0, rows)
 
     def rms_norm(self, x: Tensor, weight: Tensor, *, eps: float) -> Tensor:
         self.ran("mean, rsqrt, mul", fused=False)

@@ -12,7 +12,7 @@ import msgspec
 
 from backends.registry import BUILT_IN
 from benchmarks.measure import Measured, measure
-from conformance.harness.nursery import HOST_ENVIRONMENT
+from conformance.harness.runtime import HOST_ENVIRONMENT
 from reports import journal, store
 
 ROOT = Path(__file__).resolve().parents[1]

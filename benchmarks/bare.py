@@ -7,8 +7,8 @@ import torch
 
 from backends.cpu import CpuBackend
 from conformance.harness.catalogue import catalogue
-from conformance.harness.nursery import reuse_memory
 from conformance.harness.options import Options
+from conformance.harness.runtime import reuse_memory
 from conformance.harness.verdict import Verdict, Violation
 from conformance.inputs.draw import Draw
 

@@ -18,6 +18,7 @@ from pathlib import Path
 from subprocess import DEVNULL, PIPE, STDOUT, Popen
 
 from conformance.cli import Parser
+from conformance.harness.runtime import DIE_WITH_PARENT
 from reports import matrix, store, views
 from reports.outcome import Exit, UsageError, exit_status, gaps
 from reports.signoff import bundle
@@ -69,7 +70,7 @@ class Steps:
         """Run one `conformance` command, with its output on ours and in the log."""
         command = [*CONFORMANCE, *words]
         # Killed, this script loses the host's lock, so the run must not go on without it.
-        environment = os.environ | {"CONFORMANCE_DIE_WITH_PARENT": "1"}
+        environment = os.environ | {DIE_WITH_PARENT: "1"}
         with (
             log.open("ab", buffering=0) as file,
             Popen(command, stdin=DEVNULL, stdout=PIPE, stderr=STDOUT, env=environment) as child,

@@ -19,8 +19,8 @@ from urllib.parse import urlsplit
 import msgspec
 
 from conformance.harness import provenance
-from conformance.harness.nursery import NO_PLUGINS, python_command
 from conformance.harness.options import Options
+from conformance.harness.runtime import DIE_WITH_PARENT, NO_PLUGINS, python_command
 from reports import journal, matrix, store, terminal, views
 from reports.outcome import Exit, UsageError, exit_status
 from reports.record import Case, Run, Settings, Stack
@@ -39,7 +39,7 @@ class Runner:
         self.folder, self.sent = Path(tempfile.mkdtemp(prefix="conformance-node-")), 0
         command = python_command(__name__, "run", "--out", str(self.folder / "run"), *words)
         with (self.folder / "output").open("wb") as output:
-            environment = os.environ | {"CONFORMANCE_DIE_WITH_PARENT": "1"}
+            environment = os.environ | {DIE_WITH_PARENT: "1"}
             self.process = subprocess.Popen(
                 command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, env=environment
             )

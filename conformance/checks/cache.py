@@ -7,6 +7,7 @@ from conformance.harness.device import Device, Judged
 from conformance.inputs.call import Call
 from conformance.inputs.draw import bits
 from conformance.programs import kernels
+from conformance.programs.layouts import same_bits
 from conformance.reference.cache import write_kv_cache
 
 
@@ -30,7 +31,8 @@ def judge_write(
             message = f"{len(missed)} slots were not written {missed[:5]}, and {len(stray)} others were {stray[:5]}"
             device.check(rule, False, f"{name}_cache: {message}")
             continue
-        wrong = slots[(bits(found.content) != bits(args[name][order])).flatten(1).any(1)].tolist()
-        device.check(rule, not wrong, f"{name}_cache: {len(wrong)} slots hold other bits than their token {wrong[:5]}")
+        if not same_bits(found.content, tokens := args[name].index_select(0, order)):
+            wrong = slots[(bits(found.content) != bits(tokens)).flatten(1).any(1)].tolist()
+            device.check(rule, False, f"{name}_cache: {len(wrong)} slots hold other bits than their token {wrong[:5]}")
         device.check("effects.memory", found.guard_intact, f"the call wrote outside the view that is {name}_cache")
     device.check("effects.memory", not changed, f"the call changed {', '.join(changed)} or memory by it")

@@ -33,8 +33,8 @@ class Excess:
             top = float(ratio.max())
         if top > max(1.0, self.ratio):
             local = tuple(int(i) for i in np.unravel_index(int(ratio.argmax()), ratio.shape))
-            starts = [where.start for where in part.where] + [0] * (ratio.dim() - len(part.where))
-            flat = np.ravel_multi_index(tuple(a + b for a, b in zip(starts, local, strict=True)), expected.grouped)
+            axes = torch.meshgrid(*map(torch.arange, expected.grouped), indexing="ij")
+            flat = np.ravel_multi_index(tuple(int(axis[part.where][local]) for axis in axes), expected.grouped)
             values = (f"{float(t.expand_as(ratio)[local]):.9g}" for t in (part.want, got, bound))
             self.worst = Worst([int(i) for i in np.unravel_index(flat, expected.shape)], *values)
         self.ratio = max(self.ratio, top)

@@ -21,8 +21,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> Exit:
-    from conformance.harness.nursery import HOST_ENVIRONMENT, Nursery
+    from conformance.harness.nursery import Nursery
     from conformance.harness.provenance import refuse_used
+    from conformance.harness.runtime import HOST_ENVIRONMENT
     from conformance.models import source
 
     rows = [c for c in store.load(args.run).cases if c.id == args.case and args.backend in (None, c.backend)]

@@ -7,8 +7,9 @@ import sys
 from collections.abc import Generator
 from pathlib import Path
 
-from conformance.harness.nursery import Nursery, die_with_parent
+from conformance.harness.nursery import Nursery
 from conformance.harness.options import Options, declare, positive
+from conformance.harness.runtime import DIE_WITH_PARENT, die_with_parent
 from reports.outcome import Exit, UsageError
 
 PACKAGE = Path(__file__).resolve().parents[1]
@@ -32,8 +33,7 @@ def main(args: argparse.Namespace) -> Exit:
         raise UsageError("the power area can switch the host off, so it also needs --power-budget WATTS")
     if options.power_budget and "power" not in options.area:
         raise UsageError("--power-budget applies only with --area power")
-    # nox asks for this: killed, it would leave the run, and the cards, to go on without it.
-    if os.environ.pop("CONFORMANCE_DIE_WITH_PARENT", None):
+    if os.environ.pop(DIE_WITH_PARENT, None):
         die_with_parent(signal.SIGTERM)
     if args.ray is not None:
         from conformance import cluster

@@ -29,7 +29,8 @@ def work(scratch: Path, seed: int, method: str, *args: Any) -> Any:
 
 
 def main(args: argparse.Namespace) -> Exit:
-    from conformance.harness.nursery import HOST_ENVIRONMENT, Nursery, die_with_parent
+    from conformance.harness.nursery import Nursery
+    from conformance.harness.runtime import HOST_ENVIRONMENT, die_with_parent
     from conformance.harness.setting import cores
 
     with tempfile.TemporaryDirectory() as leases:

@@ -13,8 +13,8 @@ from backends.spec import Card, Traits, Unsupported
 from conformance.harness import server
 from conformance.harness.device import Device
 from conformance.harness.lease import Leases, lease_names
-from conformance.harness.nursery import reuse_memory
 from conformance.harness.process import Process
+from conformance.harness.runtime import reuse_memory
 from conformance.harness.survey import Site
 from conformance.harness.thrift import Setbacks
 from conformance.harness.verdict import DeviceFault, Verdict

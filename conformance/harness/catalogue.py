@@ -6,6 +6,7 @@ import pkgutil
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from types import ModuleType
 from typing import Any, TypeVar
 
 import pytest
@@ -133,12 +134,16 @@ def expand(test: Callable[..., None], options: Options) -> Iterator[Spec]:
                 yield spec
 
 
+def suite_modules() -> list[ModuleType]:
+    return [importlib.import_module(m.name) for m in pkgutil.iter_modules(suites.__path__, f"{suites.__name__}.")]
+
+
 def catalogue(options: Options) -> list[Spec]:
     """The cases that these options select, found without pytest, whose arguments could narrow them."""
     return [
         spec
-        for module in pkgutil.iter_modules(suites.__path__, f"{suites.__name__}.")
-        for name, test in vars(importlib.import_module(module.name)).items()
+        for module in suite_modules()
+        for name, test in vars(module).items()
         if name.startswith("test_") and inspect.isfunction(test)
         for spec in expand(test, options)
         if options.selects(spec.id, spec.depth)

@@ -14,7 +14,7 @@ import msgspec
 import pytest
 
 from conformance.harness.lease import is_leased
-from conformance.harness.nursery import Nursery
+from conformance.harness.nursery import CAN_FORK, Nursery
 from conformance.harness.scheduler import CardScheduling
 from conformance.harness.setting import Plan, Setting
 from conformance.models.answer import answers
@@ -75,6 +75,12 @@ class Controller:
             lines += [f"  {finding.severity}: {finding.cause} {finding.next_step}" for finding in site.findings]
             lines += [f"  waiting for another run on card {card.index}" for card in site.cards if is_leased(site, card)]
         return [text.line(line, 1000) for line in (*lines, f"run directory: {self.directory}")]
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_xdist_setupnodes(self, specs: list[Any]) -> None:
+        for spec in specs:
+            if CAN_FORK and spec.popen and not spec.python:
+                spec.python = self.nursery.interpreter
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:

@@ -1,16 +1,19 @@
-"""The process that starts, reaps and, whatever becomes of the run, ends all device processes.
+"""The process that starts, reaps and, whatever becomes of the run, ends all device processes and workers.
 
-It sits in a session of its own, out of reach of signals sent to the run. Each connection to it stands for one device
-process, which is killed with its descendants when the connection closes; all are when its own standard input does.
-It imports torch without plugins and computes nothing, so a fork of it is a sound and instant start for a backend that
-needs no plugin. Every other process is a new interpreter in the user's own environment.
+It sits in a session of its own, out of reach of signals sent to the run. Each connection to it stands for one child,
+which is killed with its descendants when the connection closes; all are when its own standard input does. A connection
+brings descriptors and a line of JSON, and gets back a line with the child's id and later one with its exit status.
+It imports torch without plugins and computes nothing, so a fork of it is a sound and instant start for a worker, and
+for a backend that needs no plugin. Every other process is a new interpreter in the user's own environment.
 """
 
 import contextlib
-import ctypes
+import gc
+import importlib
 import json
 import os
 import select
+import shlex
 import shutil
 import signal
 import socket
@@ -18,31 +21,14 @@ import subprocess
 import sys
 import tempfile
 import traceback
+from collections.abc import Sequence
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
+
+from conformance.harness.runtime import HOST_ENVIRONMENT, die_with_parent, python_command, reuse_memory
 
 SOCKET = "nursery"
-NO_PLUGINS = {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
-#: For processes that compute on the host: huge pages, and no thread that spins while the other side works.
-HOST_ENVIRONMENT = NO_PLUGINS | {"THP_MEM_ALLOC_ENABLE": "1", "OPENBLAS_NUM_THREADS": "1", "OMP_WAIT_POLICY": "PASSIVE"}
-
-
-def die_with_parent(number: int = signal.SIGKILL) -> None:
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(1, int(number))  # PR_SET_PDEATHSIG
-
-
-def reuse_memory() -> None:
-    """Have glibc keep freed memory for the next tensor, instead of faulting its pages in afresh each time."""
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(-1, 128 << 20)  # M_TRIM_THRESHOLD
-        mallopt(-3, 32 << 20)  # M_MMAP_THRESHOLD
-
-
-def python_command(module: str, *args: str) -> list[str]:
-    """Run a module's `main` with this process's import path, so that no file of the user's shadows ours."""
-    path = [os.path.abspath(entry) for entry in sys.path]
-    return [sys.executable, "-c", f"import sys; sys.path[:] = {path!a}; from {module} import main; main()", *args]
+CAN_FORK = sys.platform == "linux"
 
 
 class Nursery:
@@ -50,9 +36,8 @@ class Nursery:
 
     def __init__(self) -> None:
         # A socket's path may be only about 100 bytes long.
-        self.scratch = Path(
-            tempfile.mkdtemp(prefix="conformance-", dir=None if len(tempfile.gettempdir()) < 64 else "/tmp")
-        )
+        parent = None if len(tempfile.gettempdir()) < 64 else "/tmp"
+        self.scratch = Path(tempfile.mkdtemp(prefix="conformance-", dir=parent))
         with socket.socket(socket.AF_UNIX) as listener:
             listener.bind(str(self.scratch / SOCKET))
             listener.listen(128)
@@ -64,31 +49,56 @@ class Nursery:
                 start_new_session=True,
             )
 
+    @property
+    def interpreter(self) -> str:
+        """A command that xdist can run as a worker's Python."""
+        relay = Path(__file__).with_name("relay.py")
+        return shlex.join([sys.executable, "-IS", str(relay), str(self.scratch / SOCKET)])
+
     def close(self) -> None:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.process.communicate(timeout=30)
 
 
-def become_device(environment: dict[str, str], warm: bool, data: int, log: int) -> NoReturn:
-    try:
-        os.setpgid(0, 0)
-        die_with_parent()
-        signal.set_wakeup_fd(-1)
-        for number in (signal.SIGCHLD, signal.SIGTERM):
-            signal.signal(number, signal.SIG_DFL)
-        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-        os.dup2(log, 1)
-        os.dup2(log, 2)
-        os.closerange(3, data)
-        os.closerange(data + 1, 4096)
-        if not warm:
-            os.set_inheritable(data, True)
-            os.execve(sys.executable, python_command("conformance.harness.server", str(data)), environment)
-        os.environ.clear()
-        os.environ.update(environment)
-        from conformance.harness.server import serve
+def detach(streams: Sequence[int], keep: int = 2) -> None:
+    """Make a fork a process of its own, with these standard streams and no other descriptor but `keep`."""
+    os.setpgid(0, 0)
+    die_with_parent()
+    signal.set_wakeup_fd(-1)
+    for number in (signal.SIGCHLD, signal.SIGTERM):
+        signal.signal(number, signal.SIG_DFL)
+    for number, descriptor in enumerate(streams):
+        os.dup2(descriptor, number)
+    os.closerange(3, keep)
+    os.closerange(keep + 1, 4096)
 
-        serve(data)
+
+def become_device(environment: dict[str, str], warm: bool, data: int, log: int) -> None:
+    detach([os.open(os.devnull, os.O_RDONLY), log, log], data)
+    if not warm:
+        os.set_inheritable(data, True)
+        os.execve(sys.executable, python_command("conformance.harness.server", str(data)), environment)
+    os.environ.clear()
+    os.environ.update(environment)
+    from conformance.harness.server import serve
+
+    serve(data)
+
+
+def become_worker(streams: Sequence[int], code: str, variables: dict[str, str], folder: str) -> None:
+    detach(streams)
+    os.chdir(folder)
+    os.environ.clear()
+    os.environ.update(variables)
+    exec(code, {"__name__": "__main__"})
+
+
+def become(request: dict[str, Any], descriptors: list[int], user_environment: dict[str, str]) -> NoReturn:
+    try:
+        if "code" in request:
+            become_worker(descriptors, **request)
+        else:
+            become_device(user_environment | request["variables"], request["warm"], *descriptors)
         os._exit(0)
     except BaseException:
         traceback.print_exc()
@@ -110,19 +120,37 @@ def reap(children: dict[int, socket.socket]) -> None:
                 line.sendall(b"%d\n" % os.waitstatus_to_exitcode(ended[1]))
 
 
+def start(line: socket.socket, children: dict[int, socket.socket], user_environment: dict[str, str]) -> None:
+    descriptors = socket.recv_fds(line, 1, 3)[1]
+    with line.makefile("rb") as stream:
+        request = stream.readline()
+    # Half a line is from a client that was killed meanwhile.
+    if request.endswith(b"\n"):
+        if not (pid := os.fork()):
+            become(json.loads(request), descriptors, user_environment)
+        children[pid] = line
+        with contextlib.suppress(OSError):
+            line.sendall(b"%d\n" % pid)
+    for descriptor in descriptors:
+        os.close(descriptor)
+
+
 def preload() -> None:
     os.environ.update(HOST_ENVIRONMENT)
     reuse_memory()
+    gc.disable()
     # If this fails, a child meets the same error and reports it.
     with contextlib.suppress(Exception):
-        import gc
+        import torch
 
-        import backends.cpu  # noqa: F401
-        import conformance.harness.bench
-        import conformance.programs.sampling
-        import conformance.programs.weights  # noqa: F401
+        torch.empty(1)  # The allocator reads its variables at first use, and a child gets the user's back.
+        for name in ("backends.cpu", "conformance.harness.plugin", "conformance.harness.worker"):
+            importlib.import_module(name)
+        from conformance.harness.catalogue import suite_modules
 
-        gc.freeze()
+        suite_modules()
+    gc.freeze()
+    gc.enable()
 
 
 def main() -> None:
@@ -150,18 +178,7 @@ def main() -> None:
                 wake.recv(4096)
                 reap(children)
             if listener in ready:
-                line = listener.accept()[0]
-                message, descriptors, _, _ = socket.recv_fds(line, 1 << 16, 2)
-                if not message:
-                    continue
-                variables, warm = json.loads(message)
-                if not (pid := os.fork()):
-                    become_device(user_environment | variables, warm, *descriptors)
-                children[pid] = line
-                for descriptor in descriptors:
-                    os.close(descriptor)
-                with contextlib.suppress(OSError):
-                    line.sendall(b"%d\n" % pid)
+                start(listener.accept()[0], children, user_environment)
     finally:
         for pid in children:
             kill_group(pid)

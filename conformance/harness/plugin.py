@@ -7,8 +7,9 @@ import pytest
 import markers
 from backends.spec import DTYPES
 from conformance.harness import catalogue, provenance
-from conformance.harness.nursery import HOST_ENVIRONMENT, Nursery, die_with_parent
+from conformance.harness.nursery import Nursery
 from conformance.harness.options import Options, declare
+from conformance.harness.runtime import HOST_ENVIRONMENT, die_with_parent
 from conformance.harness.setting import Setting
 from conformance.harness.survey import survey
 from conformance.harness.verdict import HostFault
@@ -34,7 +35,9 @@ def settle(config: pytest.Config) -> tuple[Setting, Nursery]:
             provenance.refuse_used(options.out)
             options = replace(options, target=source.load(options.model, options.tp))
             sites = survey(nursery.scratch, options)
-            setting = Setting(options, sites, nursery.scratch, provenance.stack_of(sites))
+            setting = Setting(
+                options, sites, nursery.scratch, provenance.stack_of(sites), sealed=PRESET in config.stash
+            )
             if not config.option.collectonly:
                 setting.directory = provenance.claim_directory(options.out, sites)
         except (UsageError, HostFault) as error:

@@ -6,14 +6,14 @@ import os
 import re
 import signal
 import socket
-import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from conformance.harness.nursery import NO_PLUGINS, SOCKET
+from conformance.harness.nursery import CAN_FORK, SOCKET
+from conformance.harness.runtime import NO_PLUGINS
 from conformance.harness.server import Reply
 from conformance.harness.verdict import DeviceFault, HostFault
 from conformance.harness.wire import Wire
@@ -33,8 +33,8 @@ def out_of_memory_kills() -> int:
 class Process:
     def __init__(self, scratch: Path, variables: dict[str, str], *, plugins: bool, cold: bool = False) -> None:
         """`plugins` keeps the user's plugin autoload; without it, and unless `cold`, the start is a quick fork."""
-        warm = not plugins and not cold and sys.platform == "linux"
-        request = json.dumps([variables if plugins else NO_PLUGINS | variables, warm]).encode()
+        warm = not plugins and not cold and CAN_FORK
+        request = {"variables": variables if plugins else NO_PLUGINS | variables, "warm": warm}
         self.line = socket.socket(socket.AF_UNIX)
         ours, theirs = socket.socketpair()
         ours.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 22)
@@ -45,7 +45,8 @@ class Process:
             with theirs:
                 self.log = tempfile.TemporaryFile("ab+", dir=scratch)  # noqa: SIM115 - open until `close`
                 self.line.connect(str(scratch / SOCKET))
-                socket.send_fds(self.line, [request], [theirs.fileno(), self.log.fileno()])
+                socket.send_fds(self.line, [b" "], [theirs.fileno(), self.log.fileno()])
+            self.line.sendall(json.dumps(request).encode() + b"\n")
             self.news = self.line.makefile("rb", buffering=0)
             self.pid = int(self.news.readline())
         except (OSError, ValueError) as error:

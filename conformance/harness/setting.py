@@ -28,6 +28,7 @@ class Setting:
     stack: Stack
     directory: Path | None = None  #: None when pytest only collects.
     workers: int = 1
+    sealed: bool = False  #: Started by `conformance run`, which loads none of the user's pytest plugins.
 
     @property
     def useful_workers(self) -> int:
@@ -39,9 +40,8 @@ class Setting:
     def threads(self) -> int:
         return max(1, min(8, cores() // self.workers))
 
-    def save(self) -> str:
+    def save(self) -> None:
         (self.scratch / FILE).write_bytes(pickle.dumps(self))
-        return str(self.scratch)
 
     @staticmethod
     def load(scratch: str) -> "Setting":
@@ -55,5 +55,5 @@ class Plan(msgspec.Struct):
     pid: int
     torch: str
     catalogue: list[str]
-    lanes: list[str]  #: For each pytest item, the card that it queues for; empty where any worker will do.
+    lanes: list[str]  #: For each pytest item, the queue that one worker serves; empty where any worker will do.
     rows: dict[str, list[Case]]  #: By pytest node id.

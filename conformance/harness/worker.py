@@ -1,12 +1,15 @@
 """The pytest hooks of the process that collects and runs cases: an xdist worker, or pytest itself without xdist."""
 
+import gc
 import os
 from collections.abc import Generator
 
 import msgspec
 import pytest
 import torch
+from _pytest.runner import runtestprotocol
 
+import markers
 from conformance.harness import allure
 from conformance.harness.bench import Bench
 from conformance.harness.catalogue import catalogue, expand
@@ -24,6 +27,9 @@ def slot_of(item: pytest.Item) -> Slot | None:
 
 
 def lane(slot: Slot) -> str:
+    """The host's large cases share one, so that each reuses the memory of the last instead of adding to it."""
+    if slot.site.is_host and slot.spec.needs.memory >= markers.GiB:
+        return "large"
     return next(iter(lease_names(slot.site, slot.cards[:1])), "")
 
 
@@ -36,6 +42,16 @@ class Worker:
         torch.set_num_threads(setting.threads)
         if setting.directory:
             allure.attach(config, setting.directory, setting.stack, self.last_rows)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_collection(self) -> Generator[None, object, object]:
+        """What is collected lives to the end, so the garbage collector need never walk it."""
+        gc.disable()
+        try:
+            return (yield)
+        finally:
+            gc.freeze()
+            gc.enable()
 
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
         options, params = self.setting.options, []
@@ -75,6 +91,17 @@ class Worker:
         assert len(plan.rows) == len(set(session.items)), "two cases share a pytest node id"
         name = getattr(session.config, "workerinput", {}).get("workerid", "main")
         (self.setting.scratch / f"plan-{name}").write_bytes(msgspec.msgpack.encode(plan))
+
+    def pytest_runtest_protocol(self, item: pytest.Item, nextitem: pytest.Item | None) -> bool | None:
+        """A case has no set-up or tear-down worth reporting, and each report costs a round through the controller."""
+        if not self.setting.sealed:
+            return None
+        item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
+        for report in runtestprotocol(item, log=False, nextitem=nextitem):
+            if report.when == "call" or not report.passed:
+                item.ihook.pytest_runtest_logreport(report=report)
+        item.ihook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
+        return True
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_pyfunc_call(self, pyfuncitem: pytest.Function) -> bool:

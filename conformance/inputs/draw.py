@@ -6,7 +6,7 @@ Their own samplers promise no such thing. PCG64's raw output does, so all else i
 import hashlib
 import math
 from collections.abc import Sequence
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 
 import numpy as np
 import torch
@@ -24,12 +24,21 @@ def bits(t: Tensor) -> Tensor:
 
 
 @cache
-def table(kind: str) -> Tensor:
-    """Quantiles in float32. The irrational offset fills every mantissa bit."""
+def quantiles(kind: str) -> Tensor:
+    """In float32. The irrational offset fills every mantissa bit."""
     share = (torch.arange(LEVELS, dtype=torch.float64) + math.sqrt(0.3)) / LEVELS
     if kind == "normal":
         return torch.special.ndtri(share).float()
     return (torch.cos(2 * math.pi * share) if kind == "cosine" else share).float()
+
+
+@lru_cache(maxsize=64)
+def table(kind: str, dtype: torch.dtype, scale: float = 1.0, shift: float = 0.0, signed: bool = False) -> Tensor:
+    """The `LEVELS` values that a draw picks among."""
+    values = quantiles(kind) * scale + shift
+    if signed:
+        values[::2] *= -1
+    return values.to(dtype)
 
 
 class Draw:
@@ -57,27 +66,27 @@ class Draw:
     def permutation(self, count: int) -> Tensor:
         return self.raw([count], torch.int64).argsort(stable=True)
 
-    def choose(self, values: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    def choose(self, values: Tensor, shape: Sequence[int]) -> Tensor:
         """Elements of a table of `LEVELS` values."""
         count = math.prod(shape)
         fresh = min(count, PERIOD)
         index = self._source.random_raw(fresh // 4 + 1).view(np.uint16)[:fresh]
-        picked = torch.from_numpy(values.numpy().take(index)).to(dtype)
-        if fresh < count:
-            picked = torch.from_numpy(np.resize(bits(picked).numpy(), count)).view(dtype)
-        return picked.view(tuple(shape))
+        picked = bits(values).numpy().take(index, mode="wrap")
+        return (
+            torch.from_numpy(np.resize(picked, count) if fresh < count else picked)
+            .view(values.dtype)
+            .view(tuple(shape))
+        )
 
     def normal(self, shape: Sequence[int], dtype: torch.dtype, std: float = 1.0) -> Tensor:
-        return self.choose(table("normal") * std, shape, dtype)
+        return self.choose(table("normal", dtype, std), shape)
 
     def uniform(self, shape: Sequence[int], dtype: torch.dtype, low: float, high: float) -> Tensor:
-        return self.choose(table("uniform") * (high - low) + low, shape, dtype)
+        return self.choose(table("uniform", dtype, high - low, low), shape)
 
     def signed(self, shape: Sequence[int], dtype: torch.dtype, low: float = 1.0, high: float = 2.0) -> Tensor:
         """Either sign, with a magnitude in this range: no element is too small to count."""
-        values = table("uniform") * (high - low) + low
-        values[::2] *= -1
-        return self.choose(values, shape, dtype)
+        return self.choose(table("uniform", dtype, high - low, low, signed=True), shape)
 
     def signs(self, shape: Sequence[int]) -> Tensor:
         return self.signed(shape, torch.float32, 1, 1)

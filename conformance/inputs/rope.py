@@ -24,10 +24,9 @@ def typical(
     """The tables hold random angles, as if scaled in some new way: a kernel must read them, and at the right row."""
     half = (rotary or head) // 2
     angle = draw.integers([min(positions * half, 262_139)], LEVELS)
+    rounds = positions * half // len(angle) + 1
     cos, sin = (
-        table("cosine")
-        .to(dtype)[(angle + turn) % LEVELS]
-        .repeat(positions * half // len(angle) + 1)[: positions * half]
+        table("cosine", dtype)[(angle + turn) % LEVELS].repeat(rounds)[: positions * half]
         for turn in (0, 3 * LEVELS // 4)
     )
     at = draw.integers([tokens], positions)

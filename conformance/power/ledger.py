@@ -22,7 +22,7 @@ import psutil
 from backends.diagnosis import finding
 from backends.sim import card as sim
 from backends.spec import Finding
-from conformance.harness.nursery import python_command
+from conformance.harness.runtime import python_command
 from reports import store
 from reports.outcome import UsageError
 from reports.text import line

@@ -16,7 +16,7 @@ from unittest import mock
 
 from backends.spec import Unsupported
 from conformance.harness import server
-from conformance.harness.nursery import die_with_parent
+from conformance.harness.runtime import die_with_parent
 
 #: For a Ray of our own: on loopback alone, reporting to nobody, and within the process group that the run ends.
 PRIVATE_RAY = {

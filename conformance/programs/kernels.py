@@ -131,8 +131,9 @@ def write_cache(backend: Any, args: Arguments, layouts: dict[str, str], each: in
         old = torch.full((), before.fill, dtype=after.dtype) if isinstance(before, Sparse) else before.flatten(0, 1)
         now, was = np.broadcast_arrays(bits(after).numpy(), bits(old).numpy())
         steps = range(0, len(now), 4096)
-        slots = np.flatnonzero(np.concatenate([(now[i : i + 4096] != was[i : i + 4096]).any((1, 2)) for i in steps]))
-        found.append(Written(torch.from_numpy(slots), after[slots], placed.guard_intact(buffer)))
+        differs = np.concatenate([(now[i : i + 4096] != was[i : i + 4096]).any((1, 2)) for i in steps])
+        slots = torch.from_numpy(np.flatnonzero(differs))
+        found.append(Written(slots, after.index_select(0, slots), placed.guard_intact(buffer)))
         del buffer, after, now
     return found, kernel.changed("k_cache", "v_cache")
 

@@ -69,8 +69,8 @@ class Sparse:
         return self.content[torch.searchsorted(self.ids, ids)]
 
     def dense(self) -> Tensor:
-        whole = torch.full(self.shape, self.fill, dtype=self.content.dtype)
-        return whole.index_copy_(0, self.ids, self.content)
+        whole = torch.full((), self.fill, dtype=self.content.dtype).expand(self.shape)
+        return whole.index_copy(0, self.ids, self.content) if len(self.ids) else whole
 
 
 class Placed:

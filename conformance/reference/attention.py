@@ -1,10 +1,10 @@
 """Dense, packed and paged attention, all through one core that also gives the bound."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import pairwise
-from typing import NamedTuple
+from functools import reduce
 
 import torch
 from torch import Tensor
@@ -26,20 +26,25 @@ LIGHTEST = 1e-20
 LINEAR = 0.25
 
 
-class Keys(NamedTuple):
-    """k and v `[N,Sk,D]` in float64, and their magnitudes. Those serve only the bound, for which float32 will do."""
-
-    k: Tensor
-    v: Tensor
-    k_size: Tensor
-    v_size: Tensor
+def widened(t: Tensor, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
+    """k or v `[N,Sk,D]`, a few keys at a time so that they stay in cache. In float32, for the bound: their sizes."""
+    for keys in chunks(t.shape[1], len(t) * t.shape[2]):
+        yield keys, t[:, keys].double() if dtype == torch.float64 else t[:, keys].abs().float()
 
 
-def times(left: Tensor, right: Tensor) -> Tensor:
-    return (left.flatten(1, 2) @ right).unflatten(1, left.shape[1:3])
+def against(q: Tensor, k: Tensor) -> Tensor:
+    """`[N,G,Sq,D]` times the transposed keys."""
+    products = [q.flatten(1, 2) @ part.mT for _, part in widened(k, q.dtype)]
+    return (torch.cat(products, -1) if len(products) > 1 else products[0]).unflatten(1, q.shape[1:3])
 
 
-def large_score_effect(scores: Tensor, error: Tensor, keys: Keys, want: Tensor) -> Tensor:
+def weighted(p: Tensor, v: Tensor) -> Tensor:
+    """`[N,G,Sq,Sk]` times the values."""
+    products = (p.flatten(1, 2)[..., keys] @ part for keys, part in widened(v, p.dtype))
+    return reduce(Tensor.add_, products).unflatten(1, p.shape[1:3])
+
+
+def large_score_effect(scores: Tensor, error: Tensor, v: Tensor, want: Tensor) -> Tensor:
     """How far the output can move when each score is off by at most `error`, however large."""
     log_p = scores.log_softmax(-1)
     # Softmax ignores a common shift. Measuring from the top key keeps the bound small where that key dominates.
@@ -48,21 +53,21 @@ def large_score_effect(scores: Tensor, error: Tensor, keys: Keys, want: Tensor) 
     error = torch.where(anchor > LINEAR, (error + anchor).scatter_(-1, top, 0.0), error)
     weights = (log_p + error).clamp_(max=300).exp_().sub_(log_p.exp()).clamp_(min=0)
     weights /= (log_p - error).exp_().sum(-1, keepdim=True)
-    moved = times(weights, keys.v.abs()) + weights.sum(-1, keepdim=True) * want.abs()
+    moved = weighted(weights, v.abs()) + weights.sum(-1, keepdim=True) * want.abs()
     # However wrong the weights are, the output stays between the values.
-    low, high = (end[:, None, None] for end in keys.v.aminmax(dim=1))
+    low, high = (end[:, None, None] for end in v.aminmax(dim=1))
     return torch.minimum(moved, torch.maximum(high - want, want - low))
 
 
-def attend(q: Tensor, keys: Keys, visible: Tensor | None, scale: float) -> Part:
-    """q `[N,G,Sq,D]` over these keys. `visible` broadcasts to `[N,G,Sq,Sk]`."""
-    if not keys.k.shape[1]:
+def attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None, scale: float) -> Part:
+    """q `[N,G,Sq,D]` over k and v `[N,Sk,D]`. `visible` broadcasts to `[N,G,Sq,Sk]`."""
+    if not k.shape[1]:
         zeros = torch.zeros_like(q, dtype=torch.float64)
         return Part((), zeros, zeros, lambda: zeros, zeros == 0)
     u, tiny = roundoff(q.dtype), underflow(q.dtype)
-    scores = times(q.double() * scale, keys.k.mT)
+    scores = against(q.double() * scale, k)
     keyless: Tensor | None = None
-    count: Tensor | int = keys.k.shape[1]
+    count: Tensor | int = k.shape[1]
     if visible is not None:
         count = visible.sum(-1, keepdim=True)
         if not count.all():
@@ -70,23 +75,22 @@ def attend(q: Tensor, keys: Keys, visible: Tensor | None, scale: float) -> Part:
             visible = visible | keyless
         scores.masked_fill_(~visible, -math.inf)
     p = scores.softmax(-1)
-    want, weight = times(p, keys.v), p.float().clamp_(min=LIGHTEST)
+    want, weight = weighted(p, v), p.float().clamp_(min=LIGHTEST)
     size, summing = want.abs(), (count + 32) * U32
-    lost = keys.v_size.sum(1)[:, None, None].double() + 1
-    terms = times(q.float().abs() * abs(scale), keys.k_size.mT)
+    terms = against(q.float().abs() * abs(scale), k)
     # -log p is at least the gap to the maximum. Adding zero is exact, so only a query's other channels count.
     log_weight = weight.log()
     error = exp_error(log_weight).addcmul_(terms, (q.count_nonzero(-1)[..., None] + 8.0) * U32).nan_to_num_(0.0)
 
     def total(error: Tensor, of_p: float, of_want: float, of_tiny: float) -> Tensor:
-        bound = (of_want + summing + count * of_tiny) * size + of_tiny * lost
+        relative, of_values = of_want + summing + count * of_tiny, (weight * (of_p + summing)).add_(of_tiny)
         if (worst := float(error.max())) > LINEAR:
-            bound += large_score_effect(scores, error.double(), keys, want) * (1 + of_p + of_want)
-            return bound.add_(times(weight * (of_p + summing), keys.v_size))
+            moved = large_score_effect(scores, error.double(), v, want) * (1 + of_p + of_want)
+            return moved + relative * size + weighted(of_values, v) + of_tiny
         # exp(e) - 1, over a denominator of at least exp(-worst), is below e * (1 + 2 worst).
         effect = (error * weight).mul_(1 + 2 * worst)
-        bound.addcmul_(effect.sum(-1, keepdim=True), size)
-        return bound.add_(times(effect.add_(weight * (of_p + summing)), keys.v_size))
+        relative = effect.sum(-1, keepdim=True).double() + relative
+        return weighted(effect.add_(of_values), v).add_(of_tiny).double().addcmul_(relative, size)
 
     # Each probability is rounded once, in the weighted sum and perhaps in the denominator; then the output is.
     bound = total(error, u * (1 + 2 * u), 2 * u, tiny)
@@ -108,20 +112,16 @@ def sequences(
 ) -> Iterator[Part]:
     """Parts over q `[N,G,Sq,D]`, for k and v `[N,Sk,D]` and a mask `[N,G,Sq,Sk]`."""
     (count, group, queries, head), length = q.shape, k.shape[1]
-    # Keys that no query sees need no converting.
-    start = max(0, length - queries - window + 1) if window else 0
     for batch in chunks(count, max(group * queries * max(length, head), length * head)):
-        seen = k[batch, start:], v[batch, start:]
-        keys = Keys(seen[0].double(), seen[1].double(), seen[0].abs().float(), seen[1].abs().float())
-        # At least 64 rows at a time, or passes over long keys would outweigh the products.
-        for rows in chunks(queries, min(max(length, head), 2048) * group):
+        # At least 128 rows at a time, or passes over long keys would outweigh the products.
+        for rows in chunks(queries, min(max(length, head), 1024) * group):
             first, last = rows.start + length - queries, rows.stop + length - queries
             low, high = max(0, first - window + 1) if window else 0, max(0, last) if causal else length
             visible = None if mask is None else mask[batch, :, rows, low:high]
             if causal and last - first > 1:
                 visible = torch.ones(last - first, high - low, dtype=torch.bool) if visible is None else visible
                 visible = visible.tril(first - low).triu_(first - low + 1 - (window or length + 1))
-            part = attend(q[batch, :, rows], Keys(*(t[:, low - start : high - start] for t in keys)), visible, scale)
+            part = attend(q[batch, :, rows], k[batch, low:high], v[batch, low:high], visible, scale)
             yield replace(part, where=(batch, slice(0, group), rows))
 
 
@@ -143,29 +143,32 @@ def attention(
     return Expected(tuple(q.shape), q.dtype, (*grouped, head), parts)
 
 
+def by_length(*lengths: Tensor) -> Iterator[tuple[list[int], Tensor]]:
+    """Each combination of lengths, with the sequences that have it, which are then judged as one batch."""
+    members = defaultdict(list)
+    for number, key in enumerate(zip(*(t.tolist() for t in lengths), strict=True)):
+        members[key].append(number)
+    return ((list(key), torch.tensor(numbers)) for key, numbers in members.items())
+
+
 def packed(
-    q: Tensor, start: int, k: Tensor, v: Tensor, scale: float, causal: bool, window: int | None
+    q: Tensor, tokens: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool, window: int | None
 ) -> Iterator[Part]:
-    """Parts for one sequence in token-major layout, whose first query is row `start` of the output `[T,Hkv,G,D]`."""
-    grouped = q.unflatten(1, (k.shape[1], -1)).permute(1, 2, 0, 3)
-    for part in sequences(grouped, k.transpose(0, 1), v.transpose(0, 1), scale, causal, window, None):
-        yield token_major(part, start)
+    """Parts over the output `[T*H,D]`, for sequences with the queries `q[tokens]` and k and v `[N,Sk,Hkv,D]`."""
+    heads = torch.arange(q.shape[1]).view(k.shape[2], -1, 1)
+    rows = (tokens[:, None, None] * q.shape[1] + heads).flatten(0, 1)
+    k, v = (t.transpose(1, 2).flatten(0, 1) for t in (k, v))
+    for part in sequences(take(q.flatten(0, 1), rows), k, v, scale, causal, window, None):
+        yield replace(part, where=(rows[part.where],))
 
 
-def token_major(part: Part, start: int) -> Part:
-    heads, group, rows = part.where
-    order = 2, 0, 1, 3
-    return Part(
-        (slice(start + rows.start, start + rows.stop), heads, group),
-        part.want.permute(order),
-        part.bound.permute(order),
-        lambda: part.coarse().permute(order),
-        None if part.keyless is None else part.keyless.permute(order),
-    )
+def take(t: Tensor, rows: Tensor) -> Tensor:
+    """`t[rows]`, by the kernel that copies whole rows."""
+    return t.index_select(0, rows.flatten()).view(*rows.shape, *t.shape[1:])
 
 
-def token_major_output(q: Tensor, kv_heads: int, parts: Iterator[Part]) -> Expected:
-    return Expected(tuple(q.shape), q.dtype, (len(q), kv_heads, q.shape[1] // kv_heads, q.shape[2]), parts)
+def token_major_output(q: Tensor, parts: Iterator[Part]) -> Expected:
+    return Expected(tuple(q.shape), q.dtype, (len(q) * q.shape[1], q.shape[2]), parts)
 
 
 def varlen_attention(
@@ -180,10 +183,14 @@ def varlen_attention(
     window: int | None = None,
 ) -> Expected:
     def parts() -> Iterator[Part]:
-        for (a, b), (c, d) in zip(pairwise(cu_seqlens_q.tolist()), pairwise(cu_seqlens_k.tolist()), strict=True):
-            yield from packed(q[a:b], a, k[c:d], v[c:d], scale, causal, window)
+        for (queries, keys), members in by_length(cu_seqlens_q.diff(), cu_seqlens_k.diff()):
+            tokens, seen = (
+                cu_seqlens_q[members, None] + torch.arange(queries),
+                cu_seqlens_k[members, None] + torch.arange(keys),
+            )
+            yield from packed(q, tokens, take(k, seen), take(v, seen), scale, causal, window)
 
-    return token_major_output(q, k.shape[1], parts())
+    return token_major_output(q, parts())
 
 
 def paged_attention(
@@ -197,10 +204,10 @@ def paged_attention(
     window: int | None = None,
 ) -> Expected:
     def parts() -> Iterator[Part]:
-        for row, length in enumerate(seq_lens.tolist()):
-            blocks = block_table[row, : math.ceil(length / k_cache.shape[1])].long()
+        for (length,), members in by_length(seq_lens):
+            blocks = block_table[members, : math.ceil(length / k_cache.shape[1])].long()
             seen = slice(max(0, length - window) if window else 0, length)
-            k, v = k_cache[blocks].flatten(0, 1)[seen], v_cache[blocks].flatten(0, 1)[seen]
-            yield from packed(q[row : row + 1], row, k, v, scale, False, None)
+            k, v = (cache[blocks].flatten(1, 2)[:, seen] for cache in (k_cache, v_cache))
+            yield from packed(q, members[:, None], k, v, scale, False, None)
 
-    return token_major_output(q, k_cache.shape[2], parts())
+    return token_major_output(q, parts())

@@ -43,7 +43,7 @@ def chunks(count: int, each: int) -> Iterator[slice]:
 class Part:
     """The reference for one block of the output."""
 
-    where: tuple[slice, ...]
+    where: tuple[slice | Tensor, ...]
     want: Tensor
     bound: Tensor  #: SHOULD.
     coarse: Callable[[], Tensor]  #: What MUST adds to that. Few kernels need it computed.

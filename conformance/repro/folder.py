@@ -15,7 +15,7 @@ from torch import Tensor
 
 import backends
 from conformance.checks.kernel import BIAS_LIMIT, REPEATS
-from conformance.harness.nursery import die_with_parent
+from conformance.harness.runtime import die_with_parent
 from conformance.inputs.call import Call
 from conformance.programs.tracing import Trace
 from reports.record import Case, Stack
@@ -28,12 +28,10 @@ def expected_values(call: Call, case: Case) -> dict[str, Tensor]:
     expected = call.expected()
     want, bound = (torch.zeros(expected.grouped, dtype=torch.float64) for _ in range(2))
     for part in expected.parts:
-        want[part.where], bound[part.where] = (
-            part.want,
-            part.bound + (0 if case.status == "degraded" else part.coarse()),
-        )
+        limit = part.bound + (0 if case.status == "degraded" else part.coarse())
         if part.keyless is not None and case.rule != "edges.no-key":
-            bound[part.where].masked_fill_(part.keyless, torch.inf)
+            limit = limit.masked_fill(part.keyless, torch.inf)
+        want[part.where], bound[part.where] = part.want, limit
     return {
         "want": want.view(expected.shape),
         "bound": bound.view(expected.shape),

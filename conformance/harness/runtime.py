@@ -1,0 +1,30 @@
+"""How the suite starts and tunes its own Python processes."""
+
+import ctypes
+import os
+import signal
+import sys
+
+NO_PLUGINS = {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
+#: For processes that compute on the host: huge pages, and no thread that spins while the other side works.
+HOST_ENVIRONMENT = NO_PLUGINS | {"THP_MEM_ALLOC_ENABLE": "1", "OPENBLAS_NUM_THREADS": "1", "OMP_WAIT_POLICY": "PASSIVE"}
+#: Set by a parent that cannot pass a kill on, and would leave the run, and the cards, to go on without it.
+DIE_WITH_PARENT = "CONFORMANCE_DIE_WITH_PARENT"
+
+
+def die_with_parent(number: int = signal.SIGKILL) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(1, int(number))  # PR_SET_PDEATHSIG
+
+
+def reuse_memory() -> None:
+    """Have glibc keep freed memory for the next tensor, instead of faulting its pages in afresh each time."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(-1, 128 << 20)  # M_TRIM_THRESHOLD
+        mallopt(-3, 32 << 20)  # M_MMAP_THRESHOLD
+
+
+def python_command(module: str, *args: str) -> list[str]:
+    """Run a module's `main` with this process's import path, so that no file of the user's shadows ours."""
+    path = [os.path.abspath(entry) for entry in sys.path]
+    return [sys.executable, "-c", f"import sys; sys.path[:] = {path!a}; from {module} import main; main()", *args]
