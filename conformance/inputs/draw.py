@@ -14,7 +14,7 @@ from torch import Tensor
 
 LEVELS = 1 << 16
 #: Larger tensors repeat at this prime, which no stride or index wrap divides.
-PERIOD = 2_097_143
+PERIOD = 524_269
 INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 

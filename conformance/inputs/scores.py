@@ -100,7 +100,7 @@ def shifted(draw: Draw, b: Batch, query: float, key: Tensor | float, low: float 
     """Scores of `query * key` plus noise, and values of one sign per channel, whose sums do not cancel."""
     q, k = sparse_queries(draw, b, 1), draw.normal(b.kv_shape, b.dtype, 0.5)
     q[..., 0], k[..., 0] = query, key
-    return q, k, (draw.uniform(b.kv_shape, FP32, low, high) * draw.signs([b.head])).to(b.dtype), 1.0
+    return q, k, draw.uniform(b.kv_shape, b.dtype, low, high).mul_(draw.signs([b.head]).to(b.dtype)), 1.0
 
 
 def ramp(draw: Draw, b: Batch, span: float) -> Values:

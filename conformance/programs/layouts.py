@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,7 +19,7 @@ def same_bits(a: Tensor, b: Tensor) -> bool:
         return False
     wide = a.is_contiguous() and b.is_contiguous() and not (a.nbytes % 8 or a.storage_offset() or b.storage_offset())
     if wide and a.nbytes > 4096:
-        return torch.equal(a.view(-1).view(torch.int64), b.view(-1).view(torch.int64))
+        return np.array_equal(*(t.view(-1).view(torch.int64).numpy() for t in (a, b)))
     return torch.equal(bits(a), bits(b))
 
 

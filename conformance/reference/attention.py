@@ -77,10 +77,10 @@ def attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None, scale: float
     p = scores.softmax(-1)
     want, weight = weighted(p, v), p.float().clamp_(min=LIGHTEST)
     size, summing = want.abs(), (count + 32) * U32
-    terms = against(q.float().abs() * abs(scale), k)
+    q_size = q.float().abs()
+    terms, channels = against(q_size * abs(scale), k), q_size.sign().sum(-1, keepdim=True)
     # -log p is at least the gap to the maximum. Adding zero is exact, so only a query's other channels count.
-    log_weight = weight.log()
-    error = exp_error(log_weight).addcmul_(terms, (q.count_nonzero(-1)[..., None] + 8.0) * U32).nan_to_num_(0.0)
+    error = exp_error(weight.log()).addcmul_(terms, (channels + 8) * U32).nan_to_num_(0.0)
 
     def total(error: Tensor, of_p: float, of_want: float, of_tiny: float) -> Tensor:
         relative, of_values = of_want + summing + count * of_tiny, (weight * (of_p + summing)).add_(of_tiny)
