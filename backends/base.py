@@ -88,10 +88,14 @@ class Backend(TorchKernels, TorchCollectives):
         """Variables for one process of a group that spans `cards`; it then acquires the index `rank`."""
         return self.pin(cards)
 
+    def check_index(self, index: int) -> None:
+        """torch ignores a negative index, and wraps a large one round to another card."""
+        if index not in range(count := len(self.cards())):
+            raise RuntimeError(f"invalid device index {index}: this process sees {count} of type {self.device_type}")
+
     def acquire(self, index: int) -> None:
         """Take the visible card `index`, for the life of this process."""
-        if index not in range(self.runtime.device_count()):
-            raise RuntimeError(f"{self.device_type} has no device {index}")
+        self.check_index(index)
         if hasattr(self.runtime, "set_device"):
             self.runtime.set_device(index)
         self.device = torch.device(self.device_type, index)

@@ -39,8 +39,7 @@ class CpuBackend(Backend):
         return {"toolkit": torch.backends.cpu.get_cpu_capability()}
 
     def acquire(self, index: int) -> None:
-        if index != 0:
-            raise RuntimeError(f"invalid device index {index}: the CPU is one device")
+        self.check_index(index)
 
     def memory(self) -> Memory:
         host = psutil.virtual_memory()
@@ -51,6 +50,15 @@ class CpuBackend(Backend):
 
     def manual_seed(self, seed: int) -> None:
         torch.default_generator.manual_seed(seed)
+
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool, window: int | None, mask: Tensor | None
+    ) -> Tensor:
+        if q.shape[2] != 1 or causal or mask is not None:
+            return super().attend(q, k, v, scale, causal, window, mask)
+        # As in decode kernels, the heads that share a KV head go in as its queries, so that it is read only once.
+        grouped = q[:, :, 0].unflatten(1, (k.shape[1], -1))
+        return super().attend(grouped, k, v, scale, False, None, None).reshape(q.shape)
 
     def scaled_matmul(
         self, a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, *, out_dtype: torch.dtype

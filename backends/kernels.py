@@ -154,9 +154,8 @@ class TorchKernels:
                     cache.index_select(0, blocks).reshape(len(members), -1, *cache.shape[2:])[:, keys].transpose(1, 2)
                     for cache in (k_cache, v_cache)
                 )
-                # As in decode kernels, the heads that share a KV head go in as its queries, so it is read only once.
-                grouped = q.index_select(0, rows).unflatten(1, (k.shape[1], -1))
-                out.index_copy_(0, rows, self.attend(grouped, k, v, scale, False, None, None).flatten(1, 2))
+                result = self.attend(q.index_select(0, rows)[:, :, None], k, v, scale, False, None, None)
+                out.index_copy_(0, rows, result[:, :, 0])
         return out
 
     def write_kv_cache(self, k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor) -> None:

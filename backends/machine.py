@@ -21,6 +21,10 @@ SUITE_COMMAND = re.compile(r"(^|[/\0])conformance\0(run|doctor|selftest|repro)\b
 DOCKER_SHARED_MEMORY = 64 * MIB
 
 
+def is_stand_in() -> bool:
+    return bool(os.environ.get(STAND_IN))
+
+
 def root() -> Path:
     return Path(os.environ.get(STAND_IN) or "/").resolve()
 
@@ -112,9 +116,7 @@ def traces(addresses: list[str], files: Iterable[str | Path], plugin: str | None
 def tool(name: str, *arguments: str) -> str | None:
     """What a vendor's tool prints, whatever its exit status. None where it is not installed."""
     folders = [str(path(folder)) for folder in ("/usr/local/bin", "/usr/local/sbin", "/usr/bin")]
-    program = shutil.which(
-        name, path=os.pathsep.join(([] if os.environ.get(STAND_IN) else os.get_exec_path()) + folders)
-    )
+    program = shutil.which(name, path=os.pathsep.join(([] if is_stand_in() else os.get_exec_path()) + folders))
     if program is None:
         return None
     try:

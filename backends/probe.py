@@ -61,7 +61,7 @@ def examine(name: str, seconds: float = SECONDS) -> Examination:
     vendor = vendor_of(name)
     if vendor and not host(vendor).traces():
         return Examination(absent=True)
-    result = Examination(simulated=bool(os.environ.get(machine.STAND_IN)))
+    result = Examination(simulated=machine.is_stand_in())
     jobs = [("host", vendor)] if vendor else []
     deadline = time.monotonic() + seconds
     with contextlib.ExitStack() as stack:

@@ -19,6 +19,11 @@ CAPABILITIES = {
 }
 
 
+def dtype_name(dtype: object) -> str:
+    """A torch dtype as `DTYPES` spells it."""
+    return str(dtype).removeprefix("torch.")
+
+
 class Unsupported(Exception):
     """A limit that the vendor documents. The argument says which, in words that a user can act on."""
 

@@ -53,8 +53,7 @@ class XlaBackend(Backend):
         return {"plugin": self.xla.__version__, "mode": self.xla.runtime.device_type()}
 
     def acquire(self, index: int) -> None:
-        if index >= self.xla.device_count():
-            raise RuntimeError(f"xla has no device {index}")
+        self.check_index(index)
         self.device = self.xla.device(index)
 
     def memory(self) -> Memory:

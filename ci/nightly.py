@@ -19,7 +19,8 @@ from subprocess import DEVNULL, PIPE, STDOUT, Popen
 
 from conformance.cli import Parser
 from conformance.harness.runtime import DIE_WITH_PARENT
-from reports import matrix, store, views
+from reports import store, views
+from reports.merge import merge
 from reports.outcome import Exit, UsageError, exit_status, gaps
 from reports.signoff import bundle
 from reports.text import markdown
@@ -167,7 +168,7 @@ def run_night(args: argparse.Namespace) -> Exit:
         prune([path for path in nights(args.state) if path != night] + [night], args.keep)
         runs = [args.state / "baseline", *(path / "run" for path in nights(args.state))]
         if runs := [run for run in runs if store.holds_run(run) and readable(run)]:
-            views.write_matrix(matrix.merge(runs), args.state / "matrix")
+            views.write_matrix(merge(runs), args.state / "matrix")
         status = min(found.values(), key=list(WORDS).index)
         lines = [f"# Night of {night.name}: {WORDS[status]}\n"]
         lines += [f"- {markdown(step)}: exit status {int(code)}" for step, code in found.items()]

@@ -41,6 +41,10 @@ class Head(_Format):
 R = TypeVar("R", _Stored, Head)
 
 
+def now() -> str:
+    return datetime.now(timezone.utc).isoformat(timespec="milliseconds")
+
+
 def moment(text: str) -> datetime:
     parsed = msgspec.convert(text, datetime)
     return parsed.astimezone(timezone.utc) if parsed.tzinfo else parsed.replace(tzinfo=timezone.utc)

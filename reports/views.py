@@ -5,7 +5,8 @@ from pathlib import Path
 import msgspec
 
 from reports import allure, junit, page, store, tables
-from reports.matrix import Matrix, build
+from reports.matrix import Matrix
+from reports.merge import build
 from reports.record import Run
 
 

@@ -14,6 +14,7 @@ class CudaBackend(CudaKernels, Backend):
     device_type = "cuda"
     visibility_variable = "CUDA_VISIBLE_DEVICES"
     collective_library = "nccl"
+    forkable = True  # Importing torch leaves the driver alone.
 
     @classmethod
     def traces(cls) -> list[str]:
@@ -37,12 +38,6 @@ class CudaBackend(CudaKernels, Backend):
 
     def preflight(self) -> list[Finding]:
         return host.findings()
-
-    def acquire(self, index: int) -> None:
-        # torch ignores a negative index and wraps a large one round to another card.
-        if index not in range(count := len(self.cards())):
-            raise RuntimeError(f"invalid device index {index}: this process sees {count} CUDA devices")
-        super().acquire(index)
 
     def held(self) -> str:
         return driver.current_card_id()
@@ -75,4 +70,4 @@ class CudaCudnnBackend(CudaBackend):
     @classmethod
     def environment(cls) -> dict[str, str]:
         # The first releases to have the kernel keep it behind this switch.
-        return {"TORCH_CUDNN_SDPA_ENABLED": "1"}
+        return {"TORCH_CUDNN_SDPA_ENABLED": "1"} if torch.__version__ < "2.6" else {}

@@ -86,11 +86,9 @@ class HpuBackend(HpuKernels, Backend):
         return self.pin(cards) | ranks | {MODULE: cards[rank].id}
 
     def acquire(self, index: int) -> None:
-        cards = self.cards()
-        if index not in range(len(cards)):
-            raise RuntimeError(f"invalid device index {index}: this process sees {len(cards)} Gaudi cards")
+        self.check_index(index)
         # `set_device` looks the index up in this list, unless a module id is already set.
-        os.environ[MODULES] = ",".join(card.id for card in cards)
+        os.environ[MODULES] = ",".join(card.id for card in self.cards())
         os.environ.pop(MODULE, None)
         self.runtime.set_device(index)
         self.runtime.init()

@@ -55,9 +55,6 @@ class NpuBackend(NpuKernels, Backend):
         return host.findings(self.runtime.get_device_name(0) if self.runtime.device_count() else None)
 
     def acquire(self, index: int) -> None:
-        # torch ignores a negative index and wraps a large one round to another card.
-        if index not in range(count := len(self.cards())):
-            raise RuntimeError(f"invalid device index {index}: this process sees {count} Ascend devices")
         super().acquire(index)
         family = host.family(self.runtime.get_device_name(index))
         self.family, self.toolkit = family.name if family else "", release("toolkit")

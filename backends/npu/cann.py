@@ -17,17 +17,16 @@ class Family:
     folder: str  #: Where the loader looks for this family's kernels.
     pattern: str  #: Its chips, as the runtime or npu-smi names them, without `Ascend`.
     bfloat16: bool
-    saturates: bool  #: Overflow gives the largest finite value, and NaN gives 0.
 
 
 # The substring 910B decides nothing: with no digit after it, it is a first-generation chip.
 FAMILIES = (
-    Family("910", "ascend910", r"910(A|B|ProA|ProB|PremiumA)", bfloat16=False, saturates=True),
-    Family("310P", "ascend310p", r"310P\w*", bfloat16=False, saturates=True),
-    Family("310B", "ascend310b", r"310B\w*", bfloat16=False, saturates=True),
-    Family("A2", "ascend910b", r"910B\d[\w-]*", bfloat16=True, saturates=False),
-    Family("A3", "ascend910_93", r"910(_93\w*|C\w*)?", bfloat16=True, saturates=False),
-    Family("950", "ascend950", r"950\w*", bfloat16=True, saturates=False),
+    Family("910", "ascend910", r"910(A|B|ProA|ProB|PremiumA)", bfloat16=False),
+    Family("310P", "ascend310p", r"310P\w*", bfloat16=False),
+    Family("310B", "ascend310b", r"310B\w*", bfloat16=False),
+    Family("A2", "ascend910b", r"910B\d[\w-]*", bfloat16=True),
+    Family("A3", "ascend910_93", r"910(_93\w*|C\w*)?", bfloat16=True),
+    Family("950", "ascend950", r"950\w*", bfloat16=True),
 )
 #: The CANN releases that each torch-npu was published for. The `.postN` suffix selects them.
 PAIRED = {

@@ -68,9 +68,8 @@ class SimBackend(CpuBackend):
         return [finding("npu-kernels-missing", f"no installed kernels package serves the {NAME}")]
 
     def acquire(self, index: int) -> None:
+        self.check_index(index)
         cards, machine = self.cards(), self.machine
-        if not 0 <= index < len(cards):
-            raise RuntimeError(f"sim: invalid device index {index}: {len(cards)} cards are visible")
         if "hpu-acquire-failed" in machine.fault and ways() & set(machine.way):
             raise RuntimeError("synStatus=26 [Generic failure] Device acquire failed.")
         self.holding = sim.Holding(cards[index].id, machine.memory << 20, self.exclusive, machine.delay)

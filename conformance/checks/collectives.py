@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from backends.spec import dtype_name
 from conformance.checks.elements import check_close, check_form
 from conformance.harness.device import Device
 from conformance.harness.lab import Lab, together
@@ -35,7 +36,7 @@ def judge_all(lab: Lab, ranks: list[Device], draw: Draw, dtype: torch.dtype, row
     """The four collectives, with `rows` for each rank. No term is so small that its loss could hide in the bound."""
     world = len(ranks)
     shape = world * rows, width
-    what = f"{list(shape)} {str(dtype).removeprefix('torch.')}"
+    what = f"{list(shape)} {dtype_name(dtype)}"
     terms = [
         draw.signed(shape, dtype) if dtype.is_floating_point else draw.integers(shape, 2**31 // world).to(dtype)
         for _ in ranks

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 
 from backends.diagnosis import diagnose
-from backends.spec import Card, Unsupported
+from backends.spec import Card, Unsupported, dtype_name
 from conformance.checks.elements import check_close
 from conformance.harness.bench import acquire
 from conformance.harness.device import Device
@@ -23,7 +23,7 @@ PROMPT_SECONDS = 15.0
 
 def narrow_dtype(lab: Lab) -> torch.dtype:
     """The dtype that an engine would serve in."""
-    return next(t for t in (torch.bfloat16, torch.float16, torch.float32) if str(t)[6:] in lab.traits.dtypes)
+    return next(t for t in (torch.bfloat16, torch.float16, torch.float32) if dtype_name(t) in lab.traits.dtypes)
 
 
 def workload(lab: Lab, draw: Draw) -> Call:

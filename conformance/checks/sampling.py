@@ -21,6 +21,7 @@ from conformance.programs.sampling import Sampler
 from conformance.reference import statistics
 from conformance.reference.sampling import cdf, cdf_range, edges, limits
 
+FILLS = ["uniform_", "normal_", "exponential_"]
 DEFAULT_PARAMS = {"uniform_": (0.0, 1.0), "normal_": (0.0, 1.0), "random_": (0, 1 << 16)}
 
 

@@ -3,7 +3,8 @@
 import argparse
 from pathlib import Path
 
-from reports import allure, explain, matrix, store, terminal, views
+from reports import allure, explain, store, terminal, views
+from reports.merge import merge
 from reports.outcome import Exit, UsageError, exit_status
 from reports.tables import caveats
 from reports.text import line, plural
@@ -23,7 +24,7 @@ def main(args: argparse.Namespace) -> Exit:
         views.write_run(run, args.out)
         print(f"{terminal.summary(run)}\nMatrix: {args.out / 'matrix.html'}")
         return exit_status(run)
-    merged = matrix.merge(args.runs)
+    merged = merge(args.runs)
     views.write_matrix(merged, args.out)
     for column in merged.columns:
         print(line(f"{column.title} [{column.stack}]: {explain.tally(column.counts())}. {' '.join(caveats(column))}"))

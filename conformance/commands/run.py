@@ -36,9 +36,9 @@ def main(args: argparse.Namespace) -> Exit:
     if os.environ.pop(DIE_WITH_PARENT, None):
         die_with_parent(signal.SIGTERM)
     if args.ray is not None:
-        from conformance import cluster
+        from conformance.cluster import head
 
-        return cluster.run(args.ray, args.ray_wait, options, args.pytest_args[1:])
+        return head.run(args.ray, args.ray_wait, options, args.pytest_args[1:])
     # First, so that it imports torch while this process imports pytest.
     nursery = Nursery()
     try:

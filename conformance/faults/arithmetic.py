@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from conformance.inputs.draw import INTEGERS
+
 
 def to_bits(t: Tensor, bits: int, truncate: bool = False) -> Tensor:
     """float32 with only this many significant bits, as TF32 keeps 11."""
@@ -15,7 +17,7 @@ def to_bits(t: Tensor, bits: int, truncate: bool = False) -> Tensor:
 def truncated(t: Tensor, dtype: torch.dtype) -> Tensor:
     """Rounded toward zero."""
     nearest = t.to(dtype)
-    codes = nearest.view({1: torch.int8, 2: torch.int16, 4: torch.int32}[dtype.itemsize])
+    codes = nearest.view(INTEGERS[dtype.itemsize])
     return (codes - (nearest.float().abs() > t.float().abs()).to(codes.dtype)).view(dtype)
 
 

@@ -15,8 +15,8 @@ from conformance.harness.device import Device
 from conformance.harness.lease import Leases, lease_names
 from conformance.harness.process import Process
 from conformance.harness.runtime import reuse_memory
+from conformance.harness.setbacks import Setbacks
 from conformance.harness.survey import Site
-from conformance.harness.thrift import Setbacks
 from conformance.harness.verdict import DeviceFault, Verdict
 
 T = TypeVar("T")
@@ -54,14 +54,14 @@ class Bench:
 
     def open(self, site: Site, card: Card, cold: bool = False, pinned: bool = True) -> Process:
         """A new process that holds the card."""
-        pin = site.pins[card.index] if pinned else {}
+        pin, index = site.pinned(card) if pinned else ({}, card.index)
 
         def attempt() -> Process:
             process = site.start(self.scratch, pin, cold)
             try:
                 device = Device(process, Verdict(), site.acquire_seconds)
                 device.run(server.build, site.name, self.threads)
-                self._publish(site, card, device.run(acquire, 0 if pin else card.index))
+                self._publish(site, card, device.run(acquire, index))
             except (DeviceFault, Unsupported) as fault:
                 process.close()
                 raise fault if isinstance(fault, DeviceFault) else DeviceFault("error", str(fault)) from None

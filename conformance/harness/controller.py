@@ -7,7 +7,6 @@ import signal
 import threading
 import uuid
 from collections.abc import Generator
-from datetime import datetime, timezone
 from typing import Any
 
 import msgspec
@@ -18,13 +17,9 @@ from conformance.harness.nursery import CAN_FORK, Nursery
 from conformance.harness.scheduler import CardScheduling
 from conformance.harness.setting import Plan, Setting
 from conformance.models.answer import answers
-from reports import journal, terminal, text, views
+from reports import journal, store, terminal, text, views
 from reports.outcome import Exit, exit_status
 from reports.record import Case, Run, Settings
-
-
-def now() -> str:
-    return datetime.now(timezone.utc).isoformat(timespec="milliseconds")
 
 
 class Controller:
@@ -33,7 +28,7 @@ class Controller:
         self.config, self.setting, self.nursery, self.directory = config, setting, nursery, setting.directory
         options = setting.options
         settings = Settings(options.depth, options.seed, options.timeout, options.require or bool(os.environ.get("CI")))
-        self.run = Run(id=uuid.uuid4().hex, started=now(), settings=settings, stack=setting.stack)
+        self.run = Run(id=uuid.uuid4().hex, started=store.now(), settings=settings, stack=setting.stack)
         self.plan: Plan | None = None
         self.workers: dict[str, int] = {}
         self.cut_short = False
@@ -155,7 +150,7 @@ class Controller:
     def conclude(self) -> None:
         if self.plan:
             self.run.cases = [row for rows in self.plan.rows.values() for row in rows]
-        self.run.finished = None if self.cut_short else now()
+        self.run.finished = None if self.cut_short else store.now()
         self.cut_short = True  # A signal from here on must not tear the record.
         self.run.answers = answers(self.setting.options.target, self.run)
         try:

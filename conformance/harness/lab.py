@@ -70,7 +70,10 @@ class Lab:
         bench.take(site, cards)
 
     def open(self, card: Card | None = None, *, cold: bool = False, pinned: bool = True) -> Device:
-        """A new process that holds a card. `cold` rules out a fork; unless `pinned` it picks the card by index."""
+        """A new process that holds a card, which unless `pinned` it picks by index.
+
+        `cold` rules out a fork, which shares its start with others and runs no exit handlers.
+        """
         if pinned and not self.devices:
             return self._adopt(self.bench.open_or_lose(self.site, card or self.card, cold), True)
         return self._adopt(self.bench.open(self.site, card or self.card, cold, pinned), True)
@@ -144,11 +147,6 @@ class Lab:
             )
         # Where ids are numbers, neighbours in that order are the subsets that vendors support.
         return sorted(self.cards, key=lambda card: int(card.id) if card.id.isdecimal() else 0)[:world]
-
-    def pinned(self, card: Card) -> tuple[dict[str, str], int]:
-        """The variables for a process that is to hold this card, and the index that it has under them."""
-        pin = self.site.pins[card.index]
-        return pin, 0 if pin else card.index
 
     def close(self) -> None:
         for device in self.devices:

@@ -67,8 +67,8 @@ def detach(streams: Sequence[int], keep: int = 2) -> None:
     signal.set_wakeup_fd(-1)
     for number in (signal.SIGCHLD, signal.SIGTERM):
         signal.signal(number, signal.SIG_DFL)
-    for number, descriptor in enumerate(streams):
-        os.dup2(descriptor, number)
+    for standard, descriptor in enumerate(streams):
+        os.dup2(descriptor, standard)
     os.closerange(3, keep)
     os.closerange(keep + 1, 4096)
 
@@ -93,12 +93,12 @@ def become_worker(streams: Sequence[int], code: str, variables: dict[str, str], 
     exec(code, {"__name__": "__main__"})
 
 
-def become(request: dict[str, Any], descriptors: list[int], user_environment: dict[str, str]) -> NoReturn:
+def become(request: dict[str, Any], descriptors: list[int], user_environment: dict[str, str], alone: bool) -> NoReturn:
     try:
         if "code" in request:
             become_worker(descriptors, **request)
         else:
-            become_device(user_environment | request["variables"], request["warm"], *descriptors)
+            become_device(user_environment | request["variables"], request["warm"] and alone, *descriptors)
         os._exit(0)
     except BaseException:
         traceback.print_exc()
@@ -126,8 +126,10 @@ def start(line: socket.socket, children: dict[int, socket.socket], user_environm
         request = stream.readline()
     # Half a line is from a client that was killed meanwhile.
     if request.endswith(b"\n"):
+        # Another thread is the mark of a driver that something started on import, and no driver survives a fork.
+        alone = CAN_FORK and len(os.listdir("/proc/self/task")) == 1
         if not (pid := os.fork()):
-            become(json.loads(request), descriptors, user_environment)
+            become(json.loads(request), descriptors, user_environment, alone)
         children[pid] = line
         with contextlib.suppress(OSError):
             line.sendall(b"%d\n" % pid)

@@ -35,6 +35,16 @@ class Options:
         given = {f.name: value for f in fields(cls) if (value := getattr(args, PREFIX + f.name, None)) is not None}
         return cls(**given)
 
+    def words(self) -> list[str]:
+        """The command line that gives these options."""
+        words, defaults = [], Options()
+        for name in (f.name for f in fields(self) if getattr(self, f.name) != getattr(defaults, f.name)):
+            flag, value = "--" + name.replace("_", "-"), getattr(self, name)
+            value = ",".join(map(str, value)) if name == "devices" else value
+            for each in value if isinstance(value, list) else [value]:
+                words += [flag] if each is True else [f"{flag}={each}"] if str(each)[:1] == "-" else [flag, str(each)]
+        return words
+
     def selects(self, case_id: str, depth: Depth) -> bool:
         return (
             DEPTHS.index(depth) <= DEPTHS.index(self.depth)

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from conformance.harness.nursery import CAN_FORK, SOCKET
+from conformance.harness.nursery import SOCKET
 from conformance.harness.runtime import NO_PLUGINS
 from conformance.harness.server import Reply
 from conformance.harness.verdict import DeviceFault, HostFault
@@ -33,7 +33,7 @@ def out_of_memory_kills() -> int:
 class Process:
     def __init__(self, scratch: Path, variables: dict[str, str], *, plugins: bool, cold: bool = False) -> None:
         """`plugins` keeps the user's plugin autoload; without it, and unless `cold`, the start is a quick fork."""
-        warm = not plugins and not cold and CAN_FORK
+        warm = not plugins and not cold
         request = {"variables": variables if plugins else NO_PLUGINS | variables, "warm": warm}
         self.line = socket.socket(socket.AF_UNIX)
         ours, theirs = socket.socketpair()

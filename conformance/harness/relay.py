@@ -5,12 +5,14 @@ A fork has torch imported already, which saves each worker a second or two and m
 
 import json
 import os
+import signal
 import socket
 import sys
 
 
 def main() -> int:
     """The arguments are the nursery's socket, and then those for an interpreter, which end with `-c CODE`."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The controller gets it too, and ends the workers.
     with socket.socket(socket.AF_UNIX) as line:
         line.connect(sys.argv[1])
         socket.send_fds(line, [b" "], [0, 1, 2])

@@ -1,12 +1,11 @@
 """Ask child processes what each backend is and which cards it has, without taking one."""
 
 import contextlib
-import os
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
-from backends import registry
+from backends import machine, registry
 from backends.spec import Card, Finding, Unsupported
 from conformance.harness import server
 from conformance.harness.device import Device
@@ -43,7 +42,14 @@ class Site:
     versions: dict[str, str] = field(default_factory=dict)
     findings: list[Finding] = field(default_factory=list)
 
+    def pinned(self, card: Card) -> tuple[dict[str, str], int]:
+        """The variables for a process that is to hold this card, and the index that it has under them."""
+        pin = self.pins[card.index]
+        return pin, 0 if pin else card.index
+
     def start(self, scratch: Path, variables: dict[str, str], cold: bool = False) -> Process:
+        # A fork has imported torch already, which is too late for the backend's own variables.
+        cold = cold or bool(self.environment)
         return Process(scratch, self.environment | variables, plugins=not self.forkable, cold=cold)
 
 
@@ -57,7 +63,7 @@ def read_class(_: server.Watched, name: str) -> Site:
         cls.device_type,
         traces=traces,
         modes=cls.modes(),
-        simulated=cls.simulated or "CONFORMANCE_STAND_IN" in os.environ,
+        simulated=cls.simulated or machine.is_stand_in(),
         is_host=cls.is_host,
         forkable=cls.forkable,
         acquire_seconds=cls.acquire_seconds,
@@ -74,7 +80,7 @@ def read_machine(backend: server.Watched, site: Site) -> Site:
     versions = {"torch": torch.__version__} | backend.stack()
     return replace(
         site,
-        simulated=site.simulated or backend.simulated or "CONFORMANCE_STAND_IN" in os.environ,
+        simulated=site.simulated or backend.simulated or machine.is_stand_in(),
         visible=cards,
         cards=cards,
         pins={card.index: backend.pin([card]) for card in cards},

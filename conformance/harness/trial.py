@@ -19,9 +19,9 @@ from conformance.harness.catalogue import Spec
 from conformance.harness.device import Device
 from conformance.harness.fingerprint import fingerprint
 from conformance.harness.lab import Lab
+from conformance.harness.lease import host_memory
 from conformance.harness.options import Options
 from conformance.harness.survey import Site
-from conformance.harness.thrift import host_memory
 from conformance.harness.verdict import DeviceFault, HostFault, Verdict, Violation
 from conformance.inputs.draw import Draw
 from conformance.rules import RULES
@@ -89,7 +89,7 @@ class Trial:
         """With a `body`, that runs in the test's place."""
         case, start = self.slot.blank(), time.monotonic()
         try:
-            self._attempt(body)
+            self._attempt(case, body)
             case.status, case.message = "passed", ""
             if self.verdict.shortfalls:
                 raise self.verdict.shortfalls[0]
@@ -106,7 +106,7 @@ class Trial:
             self.bench.setbacks.note(self.slot.place, case)
         return case
 
-    def _attempt(self, body: Callable[[Device], object] | None) -> None:
+    def _attempt(self, case: Case, body: Callable[[Device], object] | None) -> None:
         spec, site, cards = self.slot.spec, self.slot.site, self.slot.cards
         if site.state == "absent":
             raise Unsupported(markers.absence(site.name))
@@ -114,7 +114,7 @@ class Trial:
             raise DeviceFault(
                 "error", f"the backend is there but unusable: {site.reason}", op="load", stderr=site.stderr
             )
-        if reason := self.bench.setbacks.reason_to_give_up(self.slot.place, self.slot.blank()):
+        if reason := self.bench.setbacks.reason_to_give_up(self.slot.place, case):
             raise HostFault(reason)
         # What needs no card must be able to say why none can be had.
         for card in cards if {"device", "lab"} & set(spec.fixtures) else ():
@@ -175,20 +175,19 @@ class Trial:
         if "lab" in vars(self):
             self.lab.close()
         # A wrong answer may come from corrupted state, so where a new process is free it gets one too.
-        sound = ("passed", "degraded", "unsupported", *(() if self.slot.site.forkable else ("failed",)))
+        is_free = self.site.forkable and (self.site.is_host or self.site.simulated)
+        sound = ("passed", "degraded", "unsupported", *(() if is_free else ("failed",)))
         if "device" in vars(self) and (self.device.tainted or case.status not in sound):
             self.bench.retire()
 
     def _repeat_command(self) -> str:
-        slot, options, defaults = self.slot, self.options, Options()
-        words = ["conformance", "run", "--backend", slot.site.name, "--case", slot.spec.id]
-        if slot.cards and not slot.site.is_host:
-            words += ["--devices", ",".join(str(card.index) for card in slot.cards)]
-        if slot.spec.depth == "full":
-            words += ["--depth", "full"]
-        if slot.spec.area == "power":
-            words += ["--area", "power"]
-        for name in ("seed", "timeout", "model", "tp", "power_budget"):
-            if (value := getattr(options, name)) != getattr(defaults, name):
-                words += ["--" + name.replace("_", "-"), str(value)]
-        return shlex.join(words)
+        spec, site, cards, given = self.slot.spec, self.site, self.slot.cards, self.options
+        options = Options(
+            backend=[site.name],
+            area=["power"] if spec.area == "power" else [],
+            case=[spec.id],
+            depth="full" if spec.depth == "full" else "standard",
+            devices=[card.index for card in cards] if cards and not site.is_host else None,
+            **{name: getattr(given, name) for name in ("seed", "timeout", "model", "tp", "power_budget")},
+        )
+        return shlex.join(["conformance", "run", *options.words()])

@@ -8,6 +8,8 @@ import sys
 import time
 from typing import Any
 
+from backends.spec import dtype_name
+
 SIZES = struct.Struct("QQ")
 
 
@@ -25,7 +27,7 @@ class Pickler(pickle.Pickler):
         if torch is None or not isinstance(obj, torch.Tensor):
             return NotImplemented
         flat = obj.detach().contiguous().as_strided((obj.numel(),), (1,)).view(torch.uint8)
-        return rebuild, (pickle.PickleBuffer(flat.numpy()), str(obj.dtype).removeprefix("torch."), tuple(obj.shape))
+        return rebuild, (pickle.PickleBuffer(flat.numpy()), dtype_name(obj.dtype), tuple(obj.shape))
 
 
 class Wire:

@@ -19,7 +19,7 @@ def same_bits(a: Tensor, b: Tensor) -> bool:
         return False
     wide = a.is_contiguous() and b.is_contiguous() and not (a.nbytes % 8 or a.storage_offset() or b.storage_offset())
     if wide and a.nbytes > 4096:
-        return np.array_equal(*(t.view(-1).view(torch.int64).numpy() for t in (a, b)))
+        return np.array_equal(a.view(-1).view(torch.int64).numpy(), b.view(-1).view(torch.int64).numpy())
     return torch.equal(bits(a), bits(b))
 
 

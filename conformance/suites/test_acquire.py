@@ -40,7 +40,7 @@ def test_identity(lab: Lab, draw: Draw, by: str) -> None:
 @rule("acquire.release")
 @cases([{"after": "sigkill"}, {"after": "exit"}], smoke=1)
 def test_release(lab: Lab, draw: Draw, after: str) -> None:
-    holder = lab.open()
+    holder = lab.open(cold=after == "exit")
     check_computes(lab, holder, draw, "acquire.release")
     holder.keep(lifecycle.allocate, 16 * markers.MiB)
     if after == "exit":
@@ -72,7 +72,7 @@ def test_bad_index(lab: Lab, index: str) -> None:
 @rule("acquire.visibility")
 @markers.capability("visibility")
 def test_visible_alone(lab: Lab) -> None:
-    device = lab.spawn(lab.pinned(lab.card)[0])
+    device = lab.spawn(lab.site.pinned(lab.card)[0])
     seen = [card.id for card in device.run(lifecycle.cards)]
     lab.check("acquire.visibility", seen == [lab.card.id], f"confined to {lab.card.id}, a process sees {seen}")
     refusal(lab, device, 1, "acquire.visibility", "index 1, with one card visible,")
@@ -102,7 +102,7 @@ def test_start_together(lab: Lab, draw: Draw) -> None:
     count = max(len(lab.cards), 3 if "shared" in lab.traits.capabilities else 1)
     cards = [lab.cards[number % len(lab.cards)] for number in range(count)]
     with must_work("acquire.concurrent", f"{count} processes could not start together, though one process can"):
-        devices = lab.open_all([lab.pinned(card) for card in cards])
+        devices = lab.open_all([lab.site.pinned(card) for card in cards])
     for device, card in zip(devices, cards, strict=True):
         check_holds(device, card, "acquire.concurrent")
         check_computes(lab, device, draw, "acquire.concurrent", f"the worker on card {card.index}")

@@ -5,6 +5,7 @@ import time
 import torch
 
 import markers
+from backends.spec import dtype_name
 from conformance.checks.collectives import judge_all, judge_order
 from conformance.checks.health import narrow_dtype
 from conformance.harness.catalogue import cases, rule
@@ -33,7 +34,7 @@ def world_of(lab: Lab, ranks: int | str) -> int:
 def test_exchange(lab: Lab, draw: Draw, ranks: int | str, mib: int) -> None:
     """Libraries change algorithm with the size: one element, a ragged few, a decode step, and then a prefill."""
     group = lab.open_group(world_of(lab, ranks))
-    for dtype in (dtype for dtype in DTYPES if str(dtype).removeprefix("torch.") in lab.traits.dtypes):
+    for dtype in (dtype for dtype in DTYPES if dtype_name(dtype) in lab.traits.dtypes):
         for rows, width in ((1, 1), (3, 1021), (2, 8192)):
             judge_all(lab, group, draw, dtype, rows, width)
     dtype = narrow_dtype(lab)

@@ -3,6 +3,7 @@
 import torch
 
 from conformance.checks.sampling import (
+    FILLS,
     Stream,
     check_each_other,
     check_no_repeats,
@@ -21,7 +22,6 @@ from conformance.inputs.grids import BF16, FP16, FP32, Rows, grid
 from conformance.programs import sampling
 from conformance.reference import statistics
 
-FILLS = ["uniform_", "normal_", "exponential_"]
 OTHERS: Rows = [{"op": "random_", "dtype": torch.int32}, {"op": "multinomial", "_dtype": None}]
 SAMPLERS = [*grid(dtype=[BF16, FP32], op=FILLS), *OTHERS]
 EVERY_DTYPE: Rows = [*SAMPLERS, *grid(dtype=FP16, op=FILLS), {"op": "random_", "dtype": torch.int64}]

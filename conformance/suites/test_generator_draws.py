@@ -9,6 +9,7 @@ import torch
 import markers
 from conformance.checks.kernel import REPEATS, forgiving
 from conformance.checks.sampling import (
+    FILLS,
     Stream,
     check_distribution,
     check_no_period,
@@ -26,7 +27,6 @@ from conformance.programs import sampling
 from conformance.reference import statistics
 from conformance.reference.sampling import cdf, distinct_values, limits
 
-FILLS = ["uniform_", "normal_", "exponential_"]
 INT8, INT32, INT64 = torch.int8, torch.int32, torch.int64
 FILLED = [*grid(dtype=FLOATS, op=FILLS), {"dtype": INT32, "op": "random_"}]
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import markers
 from backends.spec import Unsupported
-from conformance.checks import memory
+from conformance.checks import budget, leaks
 from conformance.checks.collectives import check_copy
 from conformance.checks.health import check_computes, check_result, must_work, narrow_dtype, refusal, workload
 from conformance.harness.catalogue import cases, rule
@@ -17,8 +17,8 @@ SHARED = markers.capability("shared")
 WHO = ("the first process", "the second process")
 
 
-def pair(lab: Lab, broken: str) -> tuple[Device, Device]:
-    first = lab.open()
+def pair(lab: Lab, broken: str, cold: bool = False) -> tuple[Device, Device]:
+    first = lab.open(cold=cold)
     with must_work(broken, "a second process could not join the card"):
         return first, lab.open()
 
@@ -55,7 +55,7 @@ def test_neighbour_dies(lab: Lab, draw: Draw, killed: str) -> None:
 def test_second_is_refused(lab: Lab, draw: Draw) -> None:
     holder, call = lab.open(), workload(lab, draw)
     resident = holder.keep(kernels.Bound, call.op, call.args, call.kwargs, {})
-    variables, index = lab.pinned(lab.card)
+    variables, index = lab.site.pinned(lab.card)
     second = lab.spawn(variables)
     lab.verdict.notes["error"] = refusal(lab, second, index, "sharing.refuse", "a second process on an exclusive card")
     second.process.kill()
@@ -65,20 +65,20 @@ def test_second_is_refused(lab: Lab, draw: Draw) -> None:
 
 @rule("sharing.memory")
 @SHARED
-@markers.memory(2 * memory.BUDGET + 2 * memory.SWING)
+@markers.memory(2 * budget.BUDGET + 2 * budget.SWING)
 @cases([{"neighbour": "grows"}, {"neighbour": "steady"}, {"neighbour": "shrinks"}], smoke=1)
 def test_budget(lab: Lab, draw: Draw, neighbour: str) -> None:
     """A second server sizes its cache while the first is serving. Only own memory is judged: others move the rest."""
     devices = pair(lab, "sharing.memory")
-    first, second = (memory.Instance(lab, d, draw, name) for d, name in zip(devices, WHO, strict=True))
+    first, second = (budget.Instance(lab, d, draw, name) for d, name in zip(devices, WHO, strict=True))
     first.start()
-    spare = first.allocate(memory.SWING) if neighbour == "shrinks" else None
+    spare = first.allocate(budget.SWING) if neighbour == "shrinks" else None
     moves: dict[str, Callable[[], object]] = {
         "steady": lambda: None,
-        "grows": lambda: first.allocate(memory.SWING),
+        "grows": lambda: first.allocate(budget.SWING),
         "shrinks": lambda: (first.device.run(lifecycle.free, spare), first.read()),
     }
-    lab.verdict.notes["budget"] = f"{memory.BUDGET >> 20} MiB each, {memory.BUDGET / lab.traits.memory:.2%} of the card"
+    lab.verdict.notes["budget"] = f"{budget.BUDGET >> 20} MiB each, {budget.BUDGET / lab.traits.memory:.2%} of the card"
     for method, cache in second.start(moves[neighbour]).items():
         lab.verdict.notes[f"cache by {method}"] = f"{cache >> 20} MiB" + ", so the server would not start" * (
             cache <= 0
@@ -106,19 +106,19 @@ def test_out_of_memory(lab: Lab, draw: Draw) -> None:
 
 @rule("sharing.return")
 @SHARED
-@markers.memory(memory.ROUNDS * memory.LOST)
+@markers.memory(leaks.ROUNDS * leaks.LOST)
 @cases()
 def test_memory_returns(lab: Lab) -> None:
     if lab.site.is_host:
         raise Unsupported("every program moves the host's free memory, so one process's part cannot be seen in it")
-    memory.judge_return(lab, lab.open())
+    leaks.judge_return(lab, lab.open())
 
 
 @rule("sharing.ipc")
 @markers.capability("shared", "ipc")
 @cases()
 def test_shared_tensor(lab: Lab, draw: Draw) -> None:
-    owner, guest = pair(lab, "sharing.ipc")
+    owner, guest = pair(lab, "sharing.ipc", cold=True)
     contents = [draw.normal((256, 1024), narrow_dtype(lab)) for _ in range(3)]
     original = owner.keep(lifecycle.place, contents[0])
     with must_work("sharing.ipc", "a tensor could not be shared with another process"):

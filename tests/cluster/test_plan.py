@@ -5,9 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from conformance.cluster import find_nodes, words_of
+from conformance.cluster.nodes import find_nodes
 from conformance.harness.options import Options, declare
-from reports import journal, matrix
+from reports import journal
+from reports.merge import merge
 from reports.outcome import Exit
 from tests.reports.records import make_run
 
@@ -29,8 +30,8 @@ def test_a_node_gets_the_options_that_were_given(monkeypatch):
     monkeypatch.delenv("CI", raising=False)
     options = Options(["a:B", "sim"], ["norm"], ["-x*", "y z"], "full", 7, [0, 2], 1.5, True, True, model="m", tp=2)
     declare((parser := argparse.ArgumentParser()).add_argument)
-    assert Options.parse(parser.parse_args(words_of(options))) == options
-    assert words_of(Options()) == []
+    assert Options.parse(parser.parse_args(options.words())) == options
+    assert Options().words() == []
 
 
 def test_each_living_node_with_cards_runs_its_own_backend_under_its_own_name():
@@ -50,7 +51,7 @@ def test_a_node_that_has_lost_a_card_is_incomplete(tmp_path, seen, status):
     node.directory.mkdir(parents=True)
     journal.append(node.directory, journal.Line(run=make_run(cards=seen)))
     node.conclude("")
-    assert node.status == matrix.merge([node.directory]).exit_status() == status
+    assert node.status == merge([node.directory]).exit_status() == status
 
 
 def test_power_is_never_run_across_a_cluster(cli):

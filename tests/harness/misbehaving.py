@@ -148,6 +148,24 @@ class NeedsOwnEnvironment(Backend):
         return super().swiglu(x)
 
 
+class ReadsItsModeOnImport(CpuBackend):
+    """Forkable, but for a variable that has to be there from the start."""
+
+    @classmethod
+    def environment(cls):
+        return {"VENDOR_MODE": "eager"}
+
+    def swiglu(self, x):
+        assert b"VENDOR_MODE=eager" in Path("/proc/self/environ").read_bytes()
+        return super().swiglu(x)
+
+
+class NeedsItsDriversThread(CpuBackend):
+    def swiglu(self, x):
+        assert sys.modules["sitecustomize"].driver.is_alive()
+        return super().swiglu(x)
+
+
 class ThroughNumpy(CpuBackend):
     """Wrong in code that no trace of torch's ops can see."""
 

@@ -11,8 +11,9 @@ import torch
 import markers
 from backends import Traits, Unsupported
 from conformance.harness import fingerprint
+from conformance.harness.lease import host_memory
 from conformance.harness.scheduler import CardScheduling
-from conformance.harness.thrift import Setbacks, host_memory
+from conformance.harness.setbacks import Setbacks
 from conformance.harness.wire import Wire
 from conformance.programs.layouts import same_bits
 from reports.record import Case

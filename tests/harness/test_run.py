@@ -133,6 +133,22 @@ def test_a_vendor_process_gets_the_users_environment(cli):
     assert done.status == 0, done.stdout
 
 
+def test_a_backend_with_variables_of_its_own_is_not_forked(cli):
+    done = cli.run("--backend", f"{MISBEHAVING}:ReadsItsModeOnImport", *FEW)
+    assert done.status == 0, done.stdout
+
+
+def test_no_device_process_is_forked_from_a_running_driver(cli):
+    (cli.folder / "site").mkdir()
+    (cli.folder / "site/sitecustomize.py").write_text(
+        "import threading\ndriver = threading.Thread(target=threading.Event().wait, daemon=True)\ndriver.start()"
+    )
+    done = cli.run(
+        "--backend", f"{MISBEHAVING}:NeedsItsDriversThread", *FEW, PYTHONPATH=f"{cli.folder / 'site'}{os.pathsep}{ROOT}"
+    )
+    assert done.status == 0, done.stdout
+
+
 def test_an_entry_point_names_a_backend(cli):
     (cli.folder / "acme-1.dist-info").mkdir()
     (cli.folder / "acme-1.dist-info/METADATA").write_text("Name: acme\nVersion: 1\n")

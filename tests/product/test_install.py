@@ -78,9 +78,10 @@ def test_nox_uses_the_vendors_torch_and_leaves_it_alone(cli, checkout):
         command = [sys.executable, "-m", "nox", "-s", session, "--", *FEW, *words]
         return subprocess.run(command, cwd=checkout, env=env | more, capture_output=True, text=True)
 
-    done = nox("conformance-cpu", "--out", "run")
+    done = nox("conformance-cpu", "--out", "run", PYTHONDONTWRITEBYTECODE="1")
     assert done.returncode == 0, done.stdout + done.stderr
     assert json.loads((checkout / "run/results.json").read_text())["cases"]
+    assert list(checkout.glob(".nox/pycache/**/torch/__init__.*.pyc")), "each run would compile all of torch again"
     assert not list(checkout.glob(".nox/*/lib/*/site-packages/torch"))
     assert {path: path.stat().st_mtime_ns for path in vendor.parent.rglob("*")} == before
 

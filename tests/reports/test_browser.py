@@ -1,14 +1,15 @@
 import pytest
 
 from conformance.cli import main
-from reports import matrix, views
+from reports import views
+from reports.merge import merge
 from tests.reports.records import DENSE, HOSTILE, IDS, SWIGLU, WRONG, change, hostile_run, make_run, saved
 
 pytestmark = pytest.mark.heavy("browser")
 
 
 def publish(folder, *runs):
-    views.write_matrix(matrix.merge(saved(folder, *runs)), folder)
+    views.write_matrix(merge(saved(folder, *runs)), folder)
     return folder / "matrix.html"
 
 

@@ -4,13 +4,14 @@ import random
 
 from conformance.cli import main
 from reports import matrix
+from reports.merge import build, merge
 from tests.reports.records import DENSE, IDS, SWIGLU, WRONG, change, make_run, saved
 
 ROW = matrix.Row("attention", "attention", "bfloat16")
 
 
 def cells(tmp_path, *runs):
-    merged = matrix.merge(saved(tmp_path, *runs))
+    merged = merge(saved(tmp_path, *runs))
     return [column.cells[merged.rows.index(ROW)] for column in merged.columns]
 
 
@@ -21,7 +22,7 @@ def only(run, name):
 
 def test_each_stack_has_a_column_and_the_card_has_one_history(tmp_path):
     runs = [make_run(1), make_run(2), change(make_run(3, driver="560.1"), DENSE, "1", **WRONG)]
-    merged = matrix.merge(saved(tmp_path, *runs))
+    merged = merge(saved(tmp_path, *runs))
     row = merged.rows.index(ROW)
     assert [(c.stack, c.superseded, c.cells[row].date, c.cells[row].counts) for c in merged.columns] == [
         ("driver 560.1", False, "2026-03-03", {"passed": 1, "failed": 1}),
@@ -63,11 +64,11 @@ def test_simulated_results_never_share_a_column_with_hardware(tmp_path):
 def test_neither_order_nor_repetition_of_the_runs_matters(tmp_path):
     runs = [change(make_run(day, driver=f"5{day % 3}"), DENSE, ratio=day / 10) for day in range(1, 9)]
     paths = saved(tmp_path, *runs)
-    assert matrix.merge(random.Random(0).sample(paths * 2, 16)) == matrix.merge(paths)
+    assert merge(random.Random(0).sample(paths * 2, 16)) == merge(paths)
 
 
 def test_with_very_many_stacks_a_failing_cell_still_has_its_case():
-    merged = matrix.build([change(make_run(), DENSE, **WRONG)], columns=1000)
+    merged = build([change(make_run(), DENSE, **WRONG)], columns=1000)
     assert [entry.case.id for cell in merged.columns[0].cells for entry in cell.cases] == [DENSE]
 
 
@@ -93,5 +94,5 @@ def test_a_run_that_was_killed_before_it_listed_its_cases_is_incomplete(tmp_path
     assert main(["report", paths[1], "--out", str(tmp_path / "one")]) == 3
     assert main(["report", *paths, "--out", str(tmp_path / "both")]) == 3
     assert "cut short" in (tmp_path / "both/matrix.md").read_text()
-    assert len(matrix.merge([tmp_path / early.id, tmp_path / make_run(1).id]).columns) == 1
+    assert len(merge([tmp_path / early.id, tmp_path / make_run(1).id]).columns) == 1
     assert main(["report", *paths, *map(str, saved(tmp_path, make_run(3))), "--out", str(tmp_path / "both")]) == 0

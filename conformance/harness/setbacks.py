@@ -1,20 +1,10 @@
-"""Two things that a run must not spend without limit: hours on a kernel that never works, and the host's memory."""
+"""Giving up on a kernel that never works."""
 
-import contextlib
-import fcntl
 from collections import defaultdict
-from collections.abc import Iterator
-from pathlib import Path
 
-import psutil
-
-from backends.spec import Unsupported
 from reports.record import Case
 
 GIVE_UP_CASES, GIVE_UP_SECONDS = 5, 300.0
-#: The worker and the device process each hold host copies of what is on the card.
-HOST_COPIES = 2
-LARGE = 2 << 30
 
 
 class Setbacks:
@@ -36,16 +26,3 @@ class Setbacks:
         if len({c.cause for c in before}) > 1 or sum(c.seconds for c in before) < GIVE_UP_SECONDS:
             return None
         return f"given up, since every case of this op and dtype so far has ended with: {before[0].cause}"
-
-
-@contextlib.contextmanager
-def host_memory(scratch: Path, on_card: int) -> Iterator[None]:
-    """Large cases take turns across the workers, and are `unsupported` where the host has no room for one."""
-    if on_card <= LARGE:
-        yield
-        return
-    with (scratch / "large").open("w") as turn:
-        fcntl.flock(turn, fcntl.LOCK_EX)
-        if (needed := HOST_COPIES * on_card) > psutil.virtual_memory().available:
-            raise Unsupported(f"needs {needed / 2**30:.0f} GiB of free host memory: use a larger host")
-        yield

@@ -1,0 +1,1 @@
+"""`conformance run --ray`: the one-host run on every accelerator node of a Ray cluster, and one matrix of them all."""
