@@ -4,145 +4,126 @@ import itertools
 import os
 import sys
 import tempfile
-from collections.abc import Callable
-from functools import cache
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from pathlib import Path
+from statistics import median
+from unittest import mock
 
-import msgspec
-
+from backends.machine import STAND_IN
 from backends.registry import BUILT_IN
+from benchmarks import records
 from benchmarks.measure import Measured, measure
 from conformance.harness.runtime import HOST_ENVIRONMENT
 from reports import journal, store
 
+Words = Sequence[str | Path]
 ROOT = Path(__file__).resolve().parents[1]
-COMMAND = Path(sys.executable).with_name("conformance")
+COMMAND, NOX = Path(sys.executable).with_name("conformance"), ROOT / "ci/nox"
+WAYS: dict[str, Words] = {
+    "the command": [COMMAND, "run", "--backend", "cpu"],
+    "warm nox": [NOX, "-s", "conformance-cpu", "--"],
+    "plain pytest": [sys.executable, "-m", "pytest", ROOT / "conformance", "-n", "auto", "--backend", "cpu"],
+}
 KERNEL_AREAS = ["swiglu", "attention", "norm", "rope", "matmul"]
-SMOKE = ["--depth", "smoke"]
+#: Each row is the median of this many runs, so a first one that fills a cache does not count.
+REPEATS = 3
+
 scratch = tempfile.TemporaryDirectory()
 folders = (Path(scratch.name, str(number)) for number in itertools.count())
 
 
-def run(*words: str, backend: str = "cpu", memory: bool = False) -> Measured:
-    return measure([COMMAND, "run", "--backend", backend, "--out", next(folders), *words], memory=memory)
-
-
-def areas(names: list[str]) -> list[str]:
-    return [word for name in names for word in ("--area", name)]
+def run(*words: str, way: Words = WAYS["the command"], memory: bool = False) -> Measured:
+    return measure([*way, "--out", next(folders), *words], memory=memory)
 
 
 @cache
-def default_run(number: int) -> tuple[Path, Measured]:
-    out = next(folders)
-    return out, measure([COMMAND, "run", "--backend", "cpu", "--out", out])
+def default_run(number: int) -> Path:
+    measure([*WAYS["the command"], "--out", out := next(folders)])
+    return out
+
+
+@cache
+def copies(number: int, cards: int, count: int = 1) -> list[Path]:
+    return records.write_copies(records.on_cards(store.load(default_run(number)), cards), next(folders), count)
+
+
+@cache
+def log(megabytes: float) -> Path:
+    return records.write_log(next(folders), megabytes)
 
 
 def first_result() -> Measured:
-    log = next(folders) / journal.JOURNAL
-    command: list[str | Path] = [COMMAND, "run", "--backend", "cpu", "--out", log.parent]
-    return measure(command, until=lambda: log.exists() and b'\n{"case"' in log.read_bytes())
+    path = next(folders) / journal.JOURNAL
+    command = [*WAYS["the command"], "--out", path.parent]
+    return measure(command, until=lambda: path.exists() and b'\n{"case"' in path.read_bytes())
 
 
 def on_cards(count: int) -> Measured:
-    os.environ["CONFORMANCE_SIM"] = f"cards={count}"
-    return run("--area", "swiglu", backend="sim")
+    with mock.patch.dict(os.environ, CONFORMANCE_SIM=f"cards={count}"):
+        return run("--backend=sim", "--area=swiglu", way=[COMMAND, "run"])
 
 
 def skipping(count: int) -> Measured:
     """The harness alone: every case of backends that are absent."""
-    os.environ["CONFORMANCE_STAND_IN"] = scratch.name
     names = [name for name in BUILT_IN if name.startswith(("cuda", "hpu", "npu", "xpu", "mps"))][:count]
-    found = run(*(word for name in names[1:] for word in ("--backend", name)), backend=names[0], memory=True)
-    del os.environ["CONFORMANCE_STAND_IN"]
-    return found
+    with mock.patch.dict(os.environ, {STAND_IN: scratch.name}):
+        return run(*(f"--backend={name}" for name in names), way=[COMMAND, "run"], memory=True)
 
 
-def explain_log(megabytes: float) -> Measured:
-    log = next(folders)
-    lines = (
-        f"INFO 01-02 10:{n % 60:02}:07 [loggers.py:111] request {n * 7919} done in {n % 977} ms\n"
-        for n in itertools.count()
-    )
-    with log.open("w") as file:
-        file.writelines(itertools.islice(lines, int(megabytes * 15000)))
-        file.write("RuntimeError: synStatus=26 [Generic failure] Device acquire failed.\n")
-    return measure([COMMAND, "doctor", "--log", log])
+def bare() -> Measured:
+    with mock.patch.dict(os.environ, HOST_ENVIRONMENT):
+        return measure([sys.executable, "-m", "benchmarks.bare", *KERNEL_AREAS])
 
 
-def merge(count: int) -> Measured:
-    record, nights = store.load(default_run(0)[0]), [next(folders) for _ in range(count)]
-    for number, night in enumerate(nights):
-        night.mkdir()
-        (night / "results.json").write_bytes(msgspec.json.encode(msgspec.structs.replace(record, id=str(number))))
-    return measure([COMMAND, "report", *nights, "--out", next(folders)], memory=count > 1)
+def report(cards: int, count: int = 1) -> Measured:
+    return measure([COMMAND, "report", *copies(0, cards, count), "--out", next(folders)], memory=count > 1)
 
 
-def sign_off() -> Measured:
-    runs: list[str | Path] = ["--baseline", default_run(0)[0], "--candidate", default_run(1)[0]]
-    return measure([COMMAND, "signoff", *runs, "--out", next(folders)])
+def sign_off(cards: int, out: Path, way: Words = (COMMAND, "signoff")) -> Measured:
+    return measure([*way, "--baseline", *copies(0, cards), "--candidate", *copies(1, cards), "--out", out])
+
+
+def verify() -> Measured:
+    sign_off(1, out := next(folders))
+    return measure([COMMAND, "verify", out])
 
 
 def reproduce() -> Measured:
     out, case = next(folders), "attention/dense/dtype=bfloat16,keys=131,queries=19,causal=true"
-    measure(
-        [COMMAND, "run", "--backend", "conformance.faults:attention__causal_top_left", "--case", case, "--out", out]
-    )
+    measure([COMMAND, "run", "--backend=conformance.faults:attention__causal_top_left", "--case", case, "--out", out])
     return measure([COMMAND, "repro", out, case])
-
-
-def bare() -> Measured:
-    variables = [f"{name}={value}" for name, value in HOST_ENVIRONMENT.items()]
-    return measure(["env", *variables, sys.executable, "-m", "benchmarks.bare", *KERNEL_AREAS])
-
-
-def through_nox() -> Measured:
-    return [
-        measure([ROOT / "ci/nox", "-s", "conformance-cpu", "--", *SMOKE, "--out", next(folders)]) for _ in range(2)
-    ][1]
 
 
 BENCHMARKS: dict[str, Callable[[], Measured]] = {
     "Start to first result": first_result,
-    "Smoke depth, the command": lambda: run(*SMOKE),
-    "Smoke depth, warm nox": through_nox,
-    "Smoke depth, plain pytest": lambda: measure(
-        [
-            sys.executable,
-            "-m",
-            "pytest",
-            ROOT / "conformance",
-            "-n",
-            "auto",
-            "--backend",
-            "cpu",
-            *SMOKE,
-            "--out",
-            next(folders),
-        ]
-    ),
-    "Default run": lambda: default_run(0)[1],
-    "Default run, watching memory": lambda: run(memory=True),
-    "Area attention": lambda: run("--area", "attention"),
-    "Area model": lambda: run("--area", "model"),
-    "Kernel areas": lambda: run(*areas(KERNEL_AREAS)),
+    **{f"Smoke depth, {name}": partial(run, "--depth=smoke", way=way) for name, way in WAYS.items()},
+    **{f"Default run, {name}": partial(run, way=way) for name, way in WAYS.items()},
+    "Default run, watching memory": partial(run, memory=True),
+    "Area `attention`": partial(run, "--area=attention"),
+    "Area `model`": partial(run, "--area=model"),
+    "Area `model`, with `--model llama-3.1-8b`": partial(run, "--area=model", "--model=llama-3.1-8b"),
+    "Kernel areas": partial(run, *(f"--area={name}" for name in KERNEL_AREAS)),
     "Kernel areas in a bare loop": bare,
-    "Area swiglu on 1 simulated card": lambda: on_cards(1),
-    "Area swiglu on 2 simulated cards": lambda: on_cards(2),
-    "Area swiglu on 8 simulated cards": lambda: on_cards(8),
-    "Every case skipped, 1 backend": lambda: skipping(1),
-    "Every case skipped, 10 backends": lambda: skipping(10),
-    "--help": lambda: measure([COMMAND, "run", "--help"]),
-    "doctor": lambda: measure([COMMAND, "doctor"]),
-    "doctor --log, 10 kB": lambda: explain_log(0.01),
-    "doctor --log, 200 MB": lambda: explain_log(200),
-    "report, 1 run": lambda: merge(1),
-    "report, 1,000 runs": lambda: merge(1000),
-    "signoff": sign_off,
-    "repro": reproduce,
+    **{f"Area `swiglu`, simulated cards: {count}": partial(on_cards, count) for count in (1, 2, 8)},
+    **{f"Every case skipped, backends: {count}": partial(skipping, count) for count in (1, 10)},
+    "`--help`": lambda: measure([COMMAND, "run", "--help"]),
+    "`doctor`": lambda: measure([COMMAND, "doctor"]),
+    "`doctor --log`, 10 kB": lambda: measure([COMMAND, "doctor", "--log", log(0.01)]),
+    "`doctor --log`, 200 MB": lambda: measure([COMMAND, "doctor", "--log", log(200)]),
+    "`report`, 1 run": partial(report, 1),
+    "`report`, 1 run of 8 cards": partial(report, 8),
+    "`report`, 1,000 runs": partial(report, 1, 1000),
+    "`report`, 100 runs of 8 cards": partial(report, 8, 100),
+    "`signoff`": lambda: sign_off(1, next(folders)),
+    "`signoff`, 8 cards": lambda: sign_off(8, next(folders)),
+    "`signoff`, warm nox": lambda: sign_off(1, next(folders), [NOX, "-s", "signoff", "--"]),
+    "`verify`": verify,
+    "`repro`": reproduce,
 }
 
 print("| Path | Wall, s | CPU, s | Peak, MB |\n|---|---|---|---|")
 for name, benchmark in BENCHMARKS.items():
     if any(word in name for word in sys.argv[1:] or [""]):
-        found = benchmark()
-        print(f"| {name} | {found.wall:.2f} | {found.cpu:.2f} | {round(found.peak / 1e6) or ''} |", flush=True)
+        wall, cpu, peak = map(median, zip(*(benchmark() for _ in range(REPEATS)), strict=True))
+        print(f"| {name} | {wall:.2f} | {cpu:.2f} | {round(peak / 1e6) or ''} |", flush=True)

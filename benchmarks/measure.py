@@ -6,14 +6,13 @@ import subprocess
 import threading
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
 
-@dataclass
-class Measured:
+class Measured(NamedTuple):
     wall: float
     cpu: float
     peak: int = 0  #: The largest sum of proportional set sizes, so that shared pages count once.

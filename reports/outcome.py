@@ -3,6 +3,7 @@
 from collections import defaultdict
 from enum import IntEnum
 
+from reports import explain
 from reports.record import FAILURES, Case, Run
 
 
@@ -36,7 +37,7 @@ def gaps(run: Run) -> list[str]:
     by_card: dict[str, list[Case]] = defaultdict(list)
     for case in run.cases:
         if case.status != "skipped":
-            by_card[f"{case.backend}:{case.device}"].append(case)
+            by_card[explain.card(case.backend, case.device)].append(case)
     for card, cases in by_card.items():
         if not any(case.status in ("passed", "degraded") for case in cases):
             found.append(f"nothing passed on {card}")
