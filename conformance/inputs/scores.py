@@ -72,7 +72,7 @@ def owning_values(draw: Draw, b: Batch) -> Tensor:
     They share a sign, so that they do not cancel and the bound stays relative to the output.
     """
     channel = (b.position[:, None, None] + 5 * torch.arange(b.kv_heads)[:, None]) % b.head
-    values = draw.uniform(channel.shape, FP32, 0.5, 2.0) * draw.signs([b.head])[channel]
+    values = draw.uniform(channel.shape, FP32, 1.0, 2.0) * draw.signs([b.head])[channel]
     return torch.zeros(b.kv_shape, dtype=b.dtype).scatter_(-1, channel, values.to(b.dtype))
 
 
@@ -81,7 +81,8 @@ def owned(draw: Draw, b: Batch) -> Values:
     stretch = 4 * b.head
     stretches = ((b.keys + stretch - 1) // stretch).clamp(min=1)
     width = (int(stretches.max()) - 1).bit_length() if len(stretches) else 0
-    q, k = sparse_queries(draw, b, 2 * width), draw.normal(b.kv_shape, b.dtype)
+    # A long sequence may have one query for each stretch. Calmer scores keep each key's share of its channel large.
+    q, k = sparse_queries(draw, b, 2 * width), draw.normal(b.kv_shape, b.dtype, 0.4 if width else 1.0)
     if width:
         # Stretches are told apart in binary, by terms that are zero where query and key agree.
         rows, turn = (

@@ -136,6 +136,16 @@ def test_the_worst_element_is_named_by_its_index_in_the_output(wrong):
     assert caught.value.worst.index == [150, 4, 9]
 
 
+@pytest.mark.parametrize(("keys", "heads"), [(32768, 64), (2049, 8), (300, 2)])
+def test_losing_any_one_key_breaks_the_must_bound(keys, heads):
+    call = attention.dense(Draw(0, "each key"), BF16, keys=keys, queries=1, heads=(heads, 1))
+    (part,) = call.expected().parts
+    must = (part.bound + part.coarse()).view(heads, -1)
+    weights = (call["q"].view(heads, -1).double() @ call["k"][0, 0].double().T * call["scale"]).softmax(-1)
+    size, channel = call["v"][0, 0].double().abs().max(-1)
+    assert ((weights * size > must[:, channel]).any(0)).double().mean() > 0.999
+
+
 def test_inputs_are_the_same_bits_on_every_stack():
     """A change here, with no change to the recipes, would make equal fingerprints lie."""
     draw, digest = Draw(0, "pinned"), hashlib.sha256()
@@ -150,7 +160,7 @@ def test_inputs_are_the_same_bits_on_every_stack():
     ]
     for t in (t for call in calls for t in call.args.values()):
         digest.update(bits(t).contiguous().numpy().tobytes())
-    assert digest.hexdigest()[:16] == "3384d677c00d045e"
+    assert digest.hexdigest()[:16] == "b1ad00a52a10fb05"
 
 
 def test_pairwise_meets_every_pair_in_few_rows():
