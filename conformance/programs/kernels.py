@@ -115,6 +115,30 @@ class Written:
     guard_intact: bool
 
 
+def differences(after: Tensor, before: Tensor) -> tuple[Tensor, Tensor]:
+    """The slots whose bits differ between two caches, and what they hold after."""
+    after = after.flatten(0, 1)
+    now, was = bits(after).numpy(), bits(before.flatten(0, 1)).numpy()
+    differs = np.concatenate([(now[i : i + 4096] != was[i : i + 4096]).any((1, 2)) for i in range(0, len(now), 4096)])
+    slots = torch.from_numpy(np.flatnonzero(differs))
+    return slots, after.index_select(0, slots)
+
+
+def read_cache(backend: Any, placed: Placed, before: Tensor | Sparse) -> Written:
+    if isinstance(before, Tensor):
+        buffer = backend.to_host(placed.buffer)
+        return Written(*differences(placed.view(buffer), before), placed.guard_intact(buffer))
+    # In parts, so that the host need not hold the whole.
+    step, size, blank = -(-before.blocks // 16), before.shape[1], before.blank()
+    slots, contents = [], []
+    for start in range(0, before.blocks, step):
+        part = slice(start, start + step)
+        changed, content = differences(backend.to_host(placed.buffer[part]), blank[part])
+        slots.append(changed + start * size)
+        contents.append(content)
+    return Written(torch.cat(slots), torch.cat(contents), True)
+
+
 def write_cache(backend: Any, args: Arguments, layouts: dict[str, str], each: int) -> tuple[list[Written], list[str]]:
     """Write `each` tokens at a time, or if 0 all at once. Gives what changed in each cache, and which inputs did."""
     kernel = Bound(backend, "write_kv_cache", args, {}, layouts)
@@ -123,18 +147,7 @@ def write_cache(backend: Any, args: Arguments, layouts: dict[str, str], each: in
     for start in range(0, len(args["slots"]), each) if each else ():
         k, v, slots = (backend.to_device(args[name][start : start + each]) for name in ("k", "v", "slots"))
         backend.write_kv_cache(k, v, kernel.args["k_cache"], kernel.args["v_cache"], slots)
-    found = []
-    for name in ("k_cache", "v_cache"):
-        placed, before = kernel.placed[name], args[name]
-        buffer = backend.to_host(placed.buffer)
-        after = placed.view(buffer).flatten(0, 1)
-        old = torch.full((), before.fill, dtype=after.dtype) if isinstance(before, Sparse) else before.flatten(0, 1)
-        now, was = np.broadcast_arrays(bits(after).numpy(), bits(old).numpy())
-        steps = range(0, len(now), 4096)
-        differs = np.concatenate([(now[i : i + 4096] != was[i : i + 4096]).any((1, 2)) for i in steps])
-        slots = torch.from_numpy(np.flatnonzero(differs))
-        found.append(Written(slots, after.index_select(0, slots), placed.guard_intact(buffer)))
-        del buffer, after, now
+    found = [read_cache(backend, kernel.placed[name], args[name]) for name in ("k_cache", "v_cache")]
     return found, kernel.changed("k_cache", "v_cache")
 
 

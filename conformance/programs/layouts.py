@@ -69,9 +69,20 @@ class Sparse:
     def __getitem__(self, ids: Tensor) -> Tensor:
         return self.content[torch.searchsorted(self.ids, ids)]
 
+    def blank(self) -> Tensor:
+        return torch.full((), self.fill, dtype=self.content.dtype).expand(self.shape)
+
     def dense(self) -> Tensor:
-        whole = torch.full((), self.fill, dtype=self.content.dtype).expand(self.shape)
-        return whole.index_copy(0, self.ids, self.content) if len(self.ids) else whole
+        return self.blank().index_copy(0, self.ids, self.content)
+
+    def to_device(self, backend: Any) -> Tensor:
+        """Block by block, as engines swap them in, so that the host need not hold the whole."""
+        cache: Tensor = backend.to_device(self.blank())
+        for block, content in zip(
+            self.ids.tolist(), backend.to_device(self.content) if len(self.ids) else (), strict=True
+        ):
+            cache[block].copy_(content)
+        return cache
 
 
 class Placed:
@@ -86,7 +97,7 @@ class Placed:
             self.sent = value[:1] if layout == "expanded" else poison(shape, value.dtype)
             if layout != "expanded":
                 bits(self.view(self.sent)).copy_(bits(value))
-        self.buffer = backend.to_device(self.sent if isinstance(self.sent, Tensor) else self.sent.dense())
+        self.buffer = backend.to_device(self.sent) if isinstance(self.sent, Tensor) else self.sent.to_device(backend)
         self.tensor = self.view(self.buffer)
 
     def intact(self) -> bool:

@@ -43,7 +43,7 @@ WINDOWED = pairwise(
 @cases(grid(dtype=[FP16, FP32], keys=[1025, 4200], queries=[34, 130], heads=(1, 1), causal=True))
 @cases(grid(dtype=BF16, keys=16, queries=[*edges(2049), TOKENS], heads=(1, 1)))
 @cases(grid(dtype=BF16, batch=[2, 7, 33, 257], keys=17, causal=True))
-@cases(grid(dtype=BF16, batch=TOKENS, keys=1, heads=(1, 1)))
+@cases(grid(dtype=BF16, batch=65537, keys=1, heads=(1, 1)))
 @cases(grid(dtype=BF16, batch=2, keys=200, heads=(4, 2), causal=[False, True], recipe=["normal", "rising", "falling"]))
 @cases(COMBINED)
 @cases(grid(dtype=BF16, keys=KEYS, heads=(1, 1), causal=True), depth="full")

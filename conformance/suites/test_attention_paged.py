@@ -88,7 +88,7 @@ def test_speed_paged(device: Device, draw: Draw, dtype: torch.dtype, batch: str,
 @rule("cache.write", "write_kv_cache", also=["effects.memory"])
 @cases(grid(dtype=FLOATS, padding=["mixed", "none", "end", "all"]), smoke=2)
 @cases(grid(dtype=BF16, tokens=[0, *edges(2049)], kv_heads=1))
-@cases(grid(dtype=BF16, tokens=TOKENS, kv_heads=1, padding="end"))
+@cases(grid(dtype=BF16, tokens=TOKENS, kv_heads=1, padding="end"), LARGE)
 @cases(grid(dtype=BF16, tokens=300, slots="run", kv_heads=[8, 40, 128], blocks=3, head=128))
 @cases(WRITES)
 @cases(grid(dtype=BF16, tokens=300, kv_heads=1, block=16, blocks=BLOCKS), LARGE)

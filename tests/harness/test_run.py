@@ -149,6 +149,21 @@ def test_no_device_process_is_forked_from_a_running_driver(cli):
     assert done.status == 0, done.stdout
 
 
+def test_workers_and_device_processes_share_one_import_of_torch(cli):
+    (cli.folder / "site").mkdir()
+    (cli.folder / "site/sitecustomize.py").write_text(
+        "import sys\n"
+        "sys.addaudithook(lambda what, args: (what, *args[:1]) == ('import', 'torch') and open('log', 'a').write('x'))"
+    )
+    cli.env.pop("PYTHONUNBUFFERED", None)
+    words = ["--backend", "sim", "--area", "swiglu", "--depth", "smoke", "--", "--junitxml", "pytest.xml"]
+    done = cli.run(*words, PYTHONPATH=f"{cli.folder / 'site'}{os.pathsep}{ROOT}")
+    assert done.status == 0, done.stdout
+    assert "4/4 workers" in done.stdout
+    assert (cli.folder / "log").read_text() == "x"
+    assert (cli.folder / "pytest.xml").read_text().count("<testcase ") == len(done.cases)
+
+
 def test_an_entry_point_names_a_backend(cli):
     (cli.folder / "acme-1.dist-info").mkdir()
     (cli.folder / "acme-1.dist-info/METADATA").write_text("Name: acme\nVersion: 1\n")
