@@ -28,7 +28,8 @@ class Parser(argparse.ArgumentParser):
 
 def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
+        # By the line even into a pipe, so that a CI log shows what a run is waiting for.
+        sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
     words = list(sys.argv[1:] if argv is None else argv)
     parser = Parser(prog="conformance", description="Conformance suite for the accelerators that serve LLMs.")
     subparsers = parser.add_subparsers(metavar="COMMAND", required=True)

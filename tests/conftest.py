@@ -1,7 +1,9 @@
 import os
+import signal
 import subprocess
 import sys
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -50,7 +52,8 @@ class Cli:
 
     def __init__(self, folder):
         self.folder, self.runs = folder, 0
-        self.env = {name: value for name, value in os.environ.items() if not name.startswith(("CI", "PYTEST_"))}
+        ours = "CI", "PYTEST_", "PYTHONUNBUFFERED"
+        self.env = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
         self.env["CONFORMANCE_LEASE_DIR"] = str(folder / "leases")
         self.env["CONFORMANCE_STATE_DIR"] = str(folder / "state")
         self.env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
@@ -58,8 +61,10 @@ class Cli:
     def start(self, *words, **env):
         command = [sys.executable, "-m", "conformance", *map(str, words)]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "stdin": subprocess.DEVNULL}
+        # A shell's background job, as these tests may be, hands down an ignored SIGINT.
+        listen = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
         return subprocess.Popen(
-            command, cwd=self.folder, env=self.env | env, text=True, start_new_session=True, **pipes
+            command, cwd=self.folder, env=self.env | env, text=True, start_new_session=True, preexec_fn=listen, **pipes
         )
 
     def __call__(self, *words, directory=None, **env):

@@ -155,7 +155,6 @@ def test_workers_and_device_processes_share_one_import_of_torch(cli):
         "import sys\n"
         "sys.addaudithook(lambda what, args: (what, *args[:1]) == ('import', 'torch') and open('log', 'a').write('x'))"
     )
-    cli.env.pop("PYTHONUNBUFFERED", None)
     words = ["--backend", "sim", "--area", "swiglu", "--depth", "smoke", "--", "--junitxml", "pytest.xml"]
     done = cli.run(*words, PYTHONPATH=f"{cli.folder / 'site'}{os.pathsep}{ROOT}")
     assert done.status == 0, done.stdout
