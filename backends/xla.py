@@ -34,8 +34,10 @@ class XlaBackend(Backend):
 
     @classmethod
     def environment(cls) -> dict[str, str]:
+        # Each compiled shape holds dozens of memory mappings, and at the default size a run uses up a process's.
+        variables = {"XLA_COMPILATION_CACHE_SIZE": "256"}
         # Otherwise torch-xla asks the cloud's metadata server about TPUs, which only a TPU host needs.
-        return {} if os.environ.get("PJRT_DEVICE") == "TPU" else {"TPU_SKIP_MDS_QUERY": "1"}
+        return variables | ({} if os.environ.get("PJRT_DEVICE") == "TPU" else {"TPU_SKIP_MDS_QUERY": "1"})
 
     def load(self) -> None:
         import torch_xla

@@ -76,13 +76,11 @@ class Sparse:
         return self.blank().index_copy(0, self.ids, self.content)
 
     def to_device(self, backend: Any) -> Tensor:
-        """Block by block, as engines swap them in, so that the host need not hold the whole."""
+        """Made there, so that the host need not hold it; but not where the device's own indexing is in doubt."""
+        if len(self.ids) and self.blank().nbytes >= 1 << 31:
+            return backend.to_device(self.dense())
         cache: Tensor = backend.to_device(self.blank())
-        for block, content in zip(
-            self.ids.tolist(), backend.to_device(self.content) if len(self.ids) else (), strict=True
-        ):
-            cache[block].copy_(content)
-        return cache
+        return cache.index_copy_(0, *map(backend.to_device, (self.ids, self.content))) if len(self.ids) else cache
 
 
 class Placed:

@@ -1,6 +1,12 @@
 """torch-xla on its CPU runtime: a lazy device that nobody here wrote. docs/findings.md reproduces each defect."""
 
+import os
+import subprocess
+import sys
+
 import pytest
+
+from backends.xla import XlaBackend
 
 pytestmark = pytest.mark.heavy("xla")
 
@@ -32,3 +38,20 @@ def test_the_suite_finds_the_known_defects_and_no_others(cli):
     assert [run.status for run in runs] == [1, 1]
     assert {case.status for case in cases} == {"passed", "degraded", "failed", "unsupported"}
     assert MUST_FIND <= found <= MUST_FIND | MAY_FIND
+
+
+MANY_SHAPES = """
+import torch, torch_xla
+for size in range(1, 401):
+    result = torch.ones(size).to("xla").softmax(0)
+    torch_xla.sync(wait=True)
+    if size in (1, 100, 300, 400):
+        print(len(open("/proc/self/maps").readlines()))
+"""
+
+
+def test_compiled_shapes_do_not_use_up_the_memory_mappings():
+    environment = os.environ | XlaBackend.environment() | {"PJRT_DEVICE": "CPU"}
+    counts = subprocess.check_output([sys.executable, "-c", MANY_SHAPES], env=environment).split()
+    start, early, late, end = map(int, counts)
+    assert end - late < (early - start) / 4
