@@ -38,6 +38,9 @@ class Slot:
     site: Site
     cards: tuple[Card, ...]
 
+    def __repr__(self) -> str:
+        return f"{self.spec.id} on {self.place}"
+
     @property
     def place(self) -> str:
         return f"{self.site.name}:{'+'.join(str(card.index) for card in self.cards)}".rstrip(":")

@@ -83,14 +83,15 @@ def attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None, scale: float
     error = exp_error(weight.log()).addcmul_(terms, (channels + 8) * U32).nan_to_num_(0.0)
 
     def total(error: Tensor, of_p: float, of_want: float, of_tiny: float) -> Tensor:
-        relative, of_values = of_want + summing + count * of_tiny, (weight * (of_p + summing)).add_(of_tiny)
+        relative = of_want + summing + count * of_tiny
         if (worst := float(error.max())) > LINEAR:
             moved = large_score_effect(scores, error.double(), v, want) * (1 + of_p + of_want)
-            return moved + relative * size + weighted(of_values, v) + of_tiny
+            return moved + relative * size + weighted(weight * (of_p + summing) + of_tiny, v) + of_tiny
         # exp(e) - 1, over a denominator of at least exp(-worst), is below e * (1 + 2 worst).
         effect = (error * weight).mul_(1 + 2 * worst)
         relative = effect.sum(-1, keepdim=True).double() + relative
-        return weighted(effect.add_(of_values), v).add_(of_tiny).double().addcmul_(relative, size)
+        effect.addcmul_(weight, torch.as_tensor(of_p + summing)).add_(of_tiny)
+        return weighted(effect, v).add_(of_tiny).double().addcmul_(relative, size)
 
     # Each probability is rounded once, in the weighted sum and perhaps in the denominator; then the output is.
     bound = total(error, u * (1 + 2 * u), 2 * u, tiny)

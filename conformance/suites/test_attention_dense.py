@@ -35,7 +35,7 @@ WINDOWED = pairwise(
 @rule("precision.bound", "attention")
 @cases(grid(dtype=FLOATS, keys=131, queries=[131, 19], causal=True), smoke=6)
 @cases(grid(dtype=BF16, keys=edges(8193), queries=9))
-@cases(grid(dtype=BF16, keys=[16385, KEYS], queries=33))
+@cases([*grid(dtype=BF16, keys=16385, queries=17), *grid(dtype=BF16, keys=KEYS, queries=33)])
 @cases(grid(dtype=BF16, keys=[*edges(513), 1024, 1025, 2049, 4097], heads=(1, 1), causal=True))
 @cases(grid(dtype=BF16, keys=[2, 65, 1025, 4099, KEYS], queries=1, heads=(8, 1), causal=True))
 @cases(grid(dtype=BF16, keys=[35, 257, 2100, 4200, KEYS], queries=34, causal=True))

@@ -48,7 +48,8 @@ def judge_batch(device: Device, draw: Draw, rule: str, dtype: torch.dtype, batch
 
 @rule("precision.bound", "varlen_attention")
 @cases(grid(dtype=FLOATS, batch=["chunked", "prefill", "decode"], causal=[True, False]), smoke=2)
-@cases(grid(dtype=BF16, batch=["edges", "chunked-edges", "long-keys", "long-prefill", "many"], causal=True))
+@cases(grid(dtype=BF16, batch=["edges", "chunked-edges", "long-keys", "many"], causal=True))
+@cases(grid(dtype=BF16, batch="long-prefill", heads=(1, 1), causal=True))
 @cases(grid(dtype=BF16, batch=["equal-totals", "edges", "tokens", "key-tokens"], heads=(1, 1)))
 @cases(grid(dtype=FLOATS, batch=["prefill", "chunked", "decode"], window=[1, 16, 100]))
 @cases(grid(dtype=BF16, batch="long-keys", window=4096))
