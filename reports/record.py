@@ -14,6 +14,12 @@ FAILURES: frozenset[Status] = frozenset({"failed", "error", "crashed", "timeout"
 Depth = Literal["smoke", "standard", "full"]
 DEPTHS: tuple[Depth, ...] = get_args(Depth)
 
+#: Whether an engine that serves a known model makes the case's call. Empty in the rows of release 0.1.0.
+Reach = Literal["serving", "hardening", ""]
+#: Whose kernel ran: the backend's own, its composition of several ops, or that of a class that it inherits from.
+#: Empty where the case tests no single method or none ran, and in the rows of release 0.1.0.
+Origin = Literal["own", "composed", "inherited", ""]
+
 DEFAULT_AREAS = (
     *("generator", "swiglu", "attention", "weights", "norm", "rope", "matmul", "model"),
     *("acquire", "sharing", "collectives"),
@@ -60,7 +66,11 @@ class Case(Struct, omit_defaults=True, gc=False):
     ratio: float | None = None  #: The largest error over its SHOULD bound.
     worst: Worst | None = None
     kernels: dict[str, bool] = {}  #: Each kernel that ran, and whether it is fused.
-    fingerprint: str = ""  #: Of the inputs and the bound; the same on any host.
+    origin: Origin = ""
+    reach: Reach = ""
+    core: str = ""  #: For a core case, the call that it makes. Its other dtypes and block sizes have the same text.
+    revision: int = 0  #: Of the inputs and bounds. The rows of release 0.1.0 have none, and count as revision 1.
+    fingerprint: str = ""  #: Only in the rows of release 0.1.0. Nothing depends on it.
     flaky: bool = False  #: The same call was both right and wrong.
     seconds: float = 0.0
     timings: list[float] = []  #: Synchronized, warmed-up seconds per call; only in timing cases.
@@ -82,6 +92,7 @@ class BackendInfo(Struct):
     simulated: bool = False
     cards: list[CardInfo] = []  #: Every card that the run could see, selected or not.
     versions: dict[str, str] = {}  #: By `STACK_KEYS`.
+    revision: int = 1  #: The adapter's: it rises when the adapter calls other kernels, or calls them otherwise.
 
 
 class Stack(Struct):
@@ -99,6 +110,8 @@ class Settings(Struct):
     seed: int = 0
     timeout: float = 0.0
     require: bool = False  #: Absent hardware makes the run incomplete.
+    reach: Literal["serving", "all"] = "all"
+    overridden: bool = False  #: Only the cases of the methods that the backend overrides were selected.
 
 
 class Run(Struct, kw_only=True):
@@ -114,4 +127,6 @@ class Run(Struct, kw_only=True):
     problems: list[str] = []
     #: What `--model` concluded, one entry per backend.
     answers: list[str] = []
+    #: Why the run does not conform even if no case failed, such as a `--model` that is blocked.
+    blockers: list[str] = []
     cases: list[Case] = []
