@@ -1,0 +1,133 @@
+"""Masking secrets in text from devices, adapters and logs.
+
+Every pattern starts at a fixed prefix or at the start of a word, so the time is linear in the text.
+"""
+
+import os
+import re
+from collections.abc import Mapping
+
+from reports.text import plain
+
+MASK = "***"
+#: A known value that is shorter would also be found in ordinary words.
+SHORTEST = 6
+
+_URL_CREDENTIALS = re.compile(
+    r"(?<=://)(?:[^\s/\"']+|[^\s/:@\"']+:(?!\d+/)[^\s:@\"']{1,256})(?=@)"  # A password may hold a slash.
+)
+_TOKENS = re.compile(
+    r"""
+      hf_[A-Za-z0-9]{20,} | api_org_[A-Za-z0-9]{20,}            # Hugging Face
+    | gh[pousr]_[A-Za-z0-9]{20,} | github_pat_\w{20,}           # GitHub
+    | gl(?:pat|rt|dt|cbt|ptt)-[\w.-]{16,}                       # GitLab
+    | A[KS]IA[A-Z0-9]{16,}                                      # AWS
+    | (?:xox[a-z]|xapp)-[\w-]{10,} | hooks\.slack\.com/services/[\w/]+
+    | (?<![A-Za-z0-9])sk-[\w-]{20,}                             # OpenAI and its like
+    | nvapi-[\w-]{20,}                                          # NGC
+    | (?<![\w-])eyJ[\w-]{8,}\.[\w-]{2,}\.[\w-]*                 # JWT
+    | (?<=[Bb]earer[ ])[\w.~+/=-]{8,}
+    | -----BEGIN[A-Z ]{1,20}PRIVATE[ ]KEY.*?(?:-----END[A-Z ]{1,40}-----|\Z)
+    """,
+    re.VERBOSE | re.DOTALL | re.ASCII,
+)
+#: What stands before a value: `NAME=`, `"name": `, `['NAME'] = ` or `--name `.
+_NAME = re.compile(r"(?<![\w-])(?:(?P<name>[\w-]+)(?:\\?[\"']\]?)?[ \t]*(?:=|:(?!:))|(?P<flag>--[\w-]+)[ \t])[ \t]*")
+_VALUE = re.compile(
+    r"""b?\\?"(?P<double>[^"\n]*) | b?'(?P<single>[^'\n]*)
+    | (?P<bare>(?:(?i:bearer|basic|token|digest)[ ]+)?[^\s"']+)""",
+    re.VERBOSE,
+)
+#: A switch or a count, alone or first in a list as in a case id.
+_SETTING = re.compile(r"(?i)(?:true|false|yes|no|on|off|none|null|-?\d{1,7}|\*{3})(?=$|[\s,;)\]}\"']|\.(?!\S))")
+
+_WORDS = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
+_SECRET_WORD = re.compile(
+    r"\w*(?:TOKEN|SECRETS?|PASSWORD|PASSWD|APIKEY|CREDENTIALS?)"
+    r"|KEY|PASS|PASSPHRASE|PWD|PAT|LICEN[CS]E|AUTH|AUTHORIZATION|COOKIE"
+)
+#: Last words that make a name one about a secret, as in SSH_AUTH_SOCK.
+_ABOUT = {"SOCK", "FILE", "PATH", "DIR", "TYPE", "DTYPE", "SIZE", "LEN", "LENGTH", "COUNT", "CACHE"}
+#: In a kernel's error these are ordinary words, so the value must look made up as well.
+_ORDINARY = {"key", "token", "pass"}
+_MADE_UP = re.compile(r"(?!torch\.|float8_)(?=[\w+/=-]{0,64}\d)[\w+/=-]{8}")
+
+_learned: set[str] = set()
+
+
+def mask(text: str) -> str:
+    """The text with `***` in place of each secret."""
+    return mask_with(text, known_values())
+
+
+def is_secret(name: str, value: str) -> bool:
+    """Whether a variable's value must not be shown, by its name or by its own shape."""
+    return _is_named_secret(name, value) or bool(_URL_CREDENTIALS.search(value) or _TOKENS.search(value))
+
+
+def learn(variables: Mapping[str, str]) -> None:
+    """From now on, also mask the secret values among these variables wherever they appear."""
+    _learned.update(_secret_values(variables))
+
+
+def known_values() -> tuple[str, ...]:
+    """Those learned and those in this process's environment. Longest first, since one may hold another."""
+    return tuple(sorted(_learned | _secret_values(os.environ), key=lambda value: (-len(value), value)))
+
+
+def mask_with(text: str, known: tuple[str, ...]) -> str:
+    """As `mask`, for a caller with many texts, who need read the environment only once."""
+    masked = _mask(text, known)
+    # A control character inside a secret hides it here, and every view would then remove that character.
+    cleaned = plain(masked)
+    if cleaned != masked and (again := _mask(cleaned, known)) != cleaned:
+        return again
+    return masked
+
+
+def _mask(text: str, known: tuple[str, ...]) -> str:
+    for value in known:
+        text = text.replace(value, MASK)
+    text = _URL_CREDENTIALS.sub(MASK, text)
+    return _mask_pairs(_TOKENS.sub(MASK, text))
+
+
+def _mask_pairs(text: str) -> str:
+    parts, done = [], 0
+    for label in _NAME.finditer(text):
+        name, start = label["name"] or label["flag"], label.end()
+        # The start of a value is enough to judge it, and reading all of each would take quadratic time.
+        if start < done or not _is_named_secret(name, text[start : start + 100].lstrip("\\\"'")):
+            continue
+        if value := _VALUE.match(text, start):
+            first, last = value.span(value.lastgroup or 0)
+            if first < last:
+                parts += [text[done:first], MASK]
+                done = last
+    return "".join(parts) + text[done:]
+
+
+def _is_named_secret(name: str, value: str) -> bool:
+    words = [word.upper() for word in _WORDS.findall(name[-100:])]
+    if not value or not words or words[-1] in _ABOUT or name == "PWD":
+        return False
+    # `key_cache` and `token_ids` are arguments, while LICENSE_SERVER is a variable.
+    telling = words if name.isupper() else words[-1:]
+    if not any(_SECRET_WORD.fullmatch(word) for word in telling):
+        return False
+    if setting := _SETTING.match(value):
+        return words[-1].endswith("PASSWORD") and setting[0].isdigit() and len(setting[0]) > 1
+    if name in _ORDINARY:
+        return bool(_MADE_UP.match(value))
+    return True
+
+
+def _secret_values(variables: Mapping[str, str]) -> set[str]:
+    found = set()
+    for name, value in variables.items():
+        if _is_named_secret(name, value):
+            found.add(value.strip())
+        # A proxy's password may be printed without its address.
+        for credentials in _URL_CREDENTIALS.findall(value):
+            found.add(credentials.partition(":")[2])
+    return {value for value in found if len(value) >= SHORTEST}
