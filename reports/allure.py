@@ -54,15 +54,21 @@ def _fields(case: Case, stack: Stack) -> dict[str, Any]:
         tag = "intermittent" if case.flaky else "diagnosed"
     name, model = plain(case.id), plain(explain.model(stack, case.backend, case.device))
     simulated = explain.simulated(stack, case)
-    card = plain(" ".join(filter(None, [explain.card(case.backend, case.device), model, "(simulated)" * simulated])))
+    card = plain(f"{explain.card(case.backend, case.device)} {model}".rstrip())
+    traits = explain.traits(case)
+    tags = list(traits.values())
+    if simulated:
+        card += " (simulated)"
+        tags.append("simulated")
     # The index is part of the identity, or a sibling's pass would hide a failure as a retry. The driver is not, so
     # history survives an upgrade.
     identity = {"backend": plain(case.backend), "card": model, "device": plain(case.device)}
     labels = {"parentSuite": card, "suite": case.area, "subSuite": case.op, "host": stack.host}
-    labels |= {"epic": case.area, "feature": case.op, "story": case.rule, "tag": "simulated" * simulated}
+    labels |= {"epic": case.area, "feature": case.op, "story": case.rule}
     parameters: list[dict[str, Any]] = [{"name": key, "value": value} for key, value in identity.items() if value]
     if case.ratio is not None:
-        parameters.append({"name": "error / bound", "value": explain.times(case.ratio), "excluded": True})
+        traits["error / bound"] = explain.times(case.ratio)
+    parameters += [{"name": key, "value": value, "excluded": True} for key, value in traits.items()]
     fields: dict[str, Any] = {
         "uuid": uuid(case),
         "name": name,
@@ -74,6 +80,7 @@ def _fields(case: Case, stack: Stack) -> dict[str, Any]:
         "parameters": parameters,
         "labels": [{"name": key, "value": plain(value)} for key, value in labels.items() if value],
     }
+    fields["labels"] += [{"name": "tag", "value": value} for value in tags]
     if case.status != "passed":
         message = plain(f"[{tag}] {explain.cause(case)}")
         trace = f"{plain(case.message)}\n\n{explain.details(case)}"
@@ -124,8 +131,9 @@ def complete(run: Run, directory: Path) -> None:
             _put(f"{directory}/{name}", msgspec.json.encode(fields))
     store.write(directory / "categories.json", msgspec.json.encode(categories()))
     store.write(directory / "environment.properties", _environment(run))
-    # Allure 3 shows these as global errors: without them a run that is incomplete as a whole reads as all green.
-    errors = [{"message": plain(f"Incomplete: {gap}"), "timestamp": start} for gap in gaps(run)]
+    # Allure 3 shows these as global errors: without them a run that is blocked or incomplete could be all green.
+    faults = [f"Blocked: {blocker}" for blocker in run.blockers] + [f"Incomplete: {gap}" for gap in gaps(run)]
+    errors = [{"message": plain(fault), "timestamp": start} for fault in faults]
     store.write(directory / "run-globals.json", msgspec.json.encode({"errors": errors, "attachments": []}))
     executor = {"name": line(run.stack.host), "type": "conformance", "buildName": line(run.id)}
     store.write(directory / "executor.json", msgspec.json.encode(executor | {"buildOrder": start // 1000}))
@@ -154,7 +162,7 @@ def _environment(run: Run) -> str:
     values = {"verdict": verdict(run), "run": run.id, "depth": run.settings.depth, "seed": str(run.settings.seed)}
     values |= {name: getattr(stack, name) for name in stack.__struct_fields__ if name != "backends"}
     for backend, info in stack.backends.items():
-        values[f"{backend}.state"] = info.state + " (simulated)" * info.simulated
+        values[f"{backend}.state"] = f"{info.state} (simulated)" if info.simulated else info.state
         values |= {f"{backend}.card{card.device}": card.name for card in info.cards}
         values |= {f"{backend}.{name}": version for name, version in info.versions.items()}
     escapes = str.maketrans({"\\": "\\\\", ":": "\\:", "=": "\\=", " ": "\\ "})

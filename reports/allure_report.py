@@ -12,7 +12,7 @@ from pathlib import Path
 import msgspec
 
 from reports import allure, store
-from reports.outcome import Exit, UsageError
+from reports.outcome import Exit, UsageError, users_paths
 from reports.text import line
 
 #: Runs that the history remembers.
@@ -23,6 +23,7 @@ _ANALYTICS = re.compile(
 )
 
 
+@users_paths()
 def build(directories: Sequence[Path], out: Path, generator: str = "allure") -> Path:
     """Add the runs that `out` has not seen to its history, oldest first; return the page of the last one added."""
     program = shutil.which(generator)
@@ -81,7 +82,7 @@ def main(argv: Sequence[str] | None = None) -> Exit:
         print(build(args.runs, args.out, args.generator))
     except (UsageError, OSError) as error:
         print(f"conformance: {error}", file=sys.stderr)
-        return Exit.USAGE
+        return Exit.USAGE if isinstance(error, UsageError) else Exit.INCOMPLETE
     return Exit.OK
 
 

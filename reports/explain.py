@@ -1,9 +1,10 @@
 """How cases and cards are named, ranked, grouped and explained, the same in every view."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 
-from reports.record import UNBOUNDED, Case, Stack, Status
+from reports import released
+from reports.record import UNBOUNDED, Case, Origin, Stack, Status
 from reports.text import line, plain
 
 #: Worst first. A set of cases takes the first status that it holds, so a pass outranks a documented limit.
@@ -11,6 +12,7 @@ ORDER: tuple[Status, ...] = (
     *("crashed", "timeout", "error", "failed", "not-run"),
     *("degraded", "passed", "unsupported", "skipped"),
 )
+ORIGINS: tuple[Origin, ...] = ("own", "composed", "inherited")
 STDERR_LINES = 12
 
 
@@ -18,8 +20,24 @@ def worst(statuses: Iterable[Status]) -> Status:
     return min(statuses, key=ORDER.index)
 
 
-def tally(counts: Mapping[Status, int]) -> str:
-    return ", ".join(f"{counts[status]:,} {status}" for status in ORDER if counts.get(status))
+def origins(cases: Iterable[Case]) -> Counter[Origin]:
+    """The passes, by whose kernel gave them."""
+    return Counter([case.origin for case in cases if case.origin and case.status == "passed"])
+
+
+def tally(counts: Mapping[Status, int], whose: Mapping[Origin, int] | None = None) -> str:
+    """Such as "2 failed, 9 passed (5 own, 4 inherited)"."""
+    parts = {status: f"{counts[status]:,} {status}" for status in ORDER if counts.get(status)}
+    if whose and "passed" in parts:
+        shares = [f"{whose[origin]:,} {origin}" for origin in ORIGINS if origin in whose]
+        if list(whose.values()) == [counts["passed"]]:
+            shares = list(whose)
+        parts["passed"] += f" ({', '.join(shares)})"
+    return ", ".join(parts.values())
+
+
+def results(cases: Sequence[Case]) -> str:
+    return tally(Counter([case.status for case in cases]), origins(cases))
 
 
 def card(backend: str, device: str) -> str:
@@ -32,18 +50,32 @@ def model(stack: Stack, backend: str, device: str) -> str:
     return next((each.name for each in info.cards if each.device == device), "") if info else ""
 
 
+def card_ids(stack: Stack, backend: str) -> dict[str, str]:
+    """What each card is known by from run to run, by its index in this one."""
+    cards = stack.backends[backend].cards if backend in stack.backends else []
+    counts = Counter(each.id for each in cards)
+    # Cards that share an id must not hide each other.
+    return {each.device: each.id if counts[each.id] == 1 else f"{each.id} at {each.device}" for each in cards}
+
+
 def simulated(stack: Stack, case: Case) -> bool:
     return case.simulated or (case.backend in stack.backends and stack.backends[case.backend].simulated)
 
 
 def cause(case: Case) -> str:
-    return case.cause or (case.diagnosis.cause if case.diagnosis else case.message.partition("\n")[0])
+    if case.cause:
+        return case.cause
+    return case.diagnosis.cause if case.diagnosis else case.message.partition("\n")[0]
 
 
 def by_cause(cases: Iterable[Case]) -> list[list[Case]]:
-    """The largest group first, and in each the worst case first."""
+    """The largest group first, and in each the worst case first, with serving before hardening."""
+
+    def rank(case: Case) -> tuple[int, bool, float]:
+        return ORDER.index(case.status), case.reach == "hardening", -(case.ratio or 0)
+
     groups: dict[str, list[Case]] = defaultdict(list)
-    for case in sorted(cases, key=lambda case: (ORDER.index(case.status), -(case.ratio or 0))):
+    for case in sorted(cases, key=rank):
         groups[cause(case)].append(case)
     return sorted(groups.values(), key=len, reverse=True)
 
@@ -55,9 +87,20 @@ def times(ratio: float) -> str:
     return f"{ratio:.6g}" if 0.999 < ratio < 1.01 else f"{ratio:.3g}"
 
 
+def kernels(case: Case) -> str:
+    """Only a composed kernel is marked: an override that names none may be either."""
+    return ", ".join(name if fused else f"{name} (composed)" for name, fused in released.kernels(case).items())
+
+
+def traits(case: Case) -> dict[str, str]:
+    """What every view says even of a case that passed, by label."""
+    found: dict[str, str] = {"reach": case.reach, "origin": case.origin}
+    return {label: value for label, value in found.items() if value}
+
+
 def facts(case: Case) -> dict[str, str]:
-    """What a reader needs of one case beyond its message, by label."""
-    found = {"rule": case.rule}
+    """What a reader needs of one case beyond its message, by label. Only stderr has several lines."""
+    found = {"rule": case.rule, **traits(case)}
     if case.worst:
         found |= {"worst element": str(case.worst.index), "expected": case.worst.expected, "got": case.worst.got}
         found["bound"] = case.worst.bound
@@ -65,19 +108,22 @@ def facts(case: Case) -> dict[str, str]:
         found["error / bound"] = times(case.ratio)
     if case.flaky:
         found["intermittent"] = "the same call was both right and wrong"
-    found["kernels"] = ", ".join(f"{name} ({'fused' if fused else 'composed'})" for name, fused in case.kernels.items())
+    found["kernels"] = kernels(case)
     if case.diagnosis:
         found["diagnosis"] = f"{case.diagnosis.cause} [{case.diagnosis.id}]"
         found["next step"] = case.diagnosis.next_step
     found["signal"] = case.signal
+    found = {label: line(value, 2000) for label, value in found.items()}
     found["stderr"] = "\n".join(line(text) for text in case.stderr.rstrip().splitlines()[-STDERR_LINES:])
-    found["repeat"] = case.repeat
-    return {label: plain(value) for label, value in found.items() if value}
+    found["repeat"] = line(case.repeat, 4000)
+    return {label: value for label, value in found.items() if value}
 
 
 def aligned(pairs: Mapping[str, str]) -> str:
+    """Labels and values in two columns. A bar starts each further line of a value, so that the value never does."""
     width = max(map(len, pairs), default=0) + 2
-    return "\n".join(label.ljust(width) + value.replace("\n", "\n" + " " * width) for label, value in pairs.items())
+    further = "\n" + "| ".rjust(width)
+    return "\n".join(label.ljust(width) + value.replace("\n", further) for label, value in pairs.items())
 
 
 def details(case: Case) -> str:

@@ -5,7 +5,7 @@ from collections import Counter
 from msgspec import Struct
 
 from reports.outcome import Exit
-from reports.record import FAILURES, Case, Status
+from reports.record import FAILURES, Case, Origin, Status
 
 
 class Row(Struct):
@@ -39,6 +39,7 @@ class Cell(Struct):
     ratio: float | None = None  #: The largest error over bound.
     histogram: dict[int, int] = {}  #: Results by index into `Matrix.edges`.
     cases: list[Entry] = []  #: The worst ones.
+    origins: dict[Origin, int] = {}  #: The passes, by whose kernel gave them.
 
 
 class Column(Struct):
@@ -47,17 +48,19 @@ class Column(Struct):
     versions: dict[str, str]
     simulated: bool
     history: int  #: Index into `Matrix.histories`.
-    superseded: bool  #: Every host that ran this stack has since run the card on another.
+    superseded: bool  #: Every card that ran this stack has since run another.
     date: str
     required: int = 0  #: Cases in a default run.
     covered: int = 0  #: Those of them that have a result here.
-    gaps: list[str] = []  #: Why the newest run on some host is incomplete.
+    gaps: list[str] = []  #: Why the newest run on some card is incomplete.
     answers: list[str] = []
+    blockers: list[str] = []  #: Why the column does not conform even if no case failed.
     cells: list[Cell | None] = []  #: By row; null where nothing was selected.
 
     @property
     def title(self) -> str:
-        return " ".join(filter(None, [self.backend, self.card, "(simulated)" * self.simulated]))
+        title = f"{self.backend} {self.card}".rstrip()
+        return f"{title} (simulated)" if self.simulated else title
 
     @property
     def stack(self) -> str:
@@ -69,6 +72,9 @@ class Column(Struct):
 
     def counts(self) -> Counter[Status]:
         return sum((Counter(cell.counts) for cell in self.cells if cell), Counter())
+
+    def origins(self) -> Counter[Origin]:
+        return sum((Counter(cell.origins) for cell in self.cells if cell), Counter())
 
 
 class Night(Struct):
@@ -87,7 +93,7 @@ class Matrix(Struct):
 
     def exit_status(self) -> Exit:
         statuses = {cell.status for column in self.columns for cell in column.cells if cell}
-        if statuses & FAILURES:
+        if statuses & FAILURES or any(column.blockers for column in self.columns):
             return Exit.FAILED
         complete = statuses and "not-run" not in statuses and not any(column.gaps for column in self.columns)
         return Exit.OK if complete else Exit.INCOMPLETE

@@ -1,7 +1,8 @@
 """Any number of runs merged into op and dtype against card and stack.
 
-A cell holds the latest result of each case on each card of each host, so a narrow or killed run cannot hide an earlier
-failure, nor can a healthy host hide a sick one. Runs are read newest first, one at a time, and only summaries are kept.
+A cell holds the latest result of each case on each card, known by its host and id, so a narrow or killed run cannot
+hide an earlier failure, nor can a healthy card hide a sick one. Runs are read newest first, one at a time, and only
+summaries are kept.
 """
 
 import gc
@@ -10,13 +11,14 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from heapq import nsmallest
 from pathlib import Path
+from typing import NamedTuple
 
 from msgspec import structs
 
-from reports import explain, store
+from reports import explain, released, store
 from reports.matrix import Cell, Column, Entry, Matrix, Night, Row, Source
 from reports.outcome import gaps
-from reports.record import AREAS, FORMAT, Case, Run, Stack, Status
+from reports.record import AREAS, FORMAT, Case, Reach, Run, Stack, Status
 
 #: The upper edges of the histogram of error over bound; one more bin holds all that lies beyond.
 EDGES = [2 ** (step / 2) for step in range(-16, 17)]
@@ -25,6 +27,11 @@ DETAILS = 400
 CARDS_NAMED = 16
 
 RowKey = tuple[str, str, str]
+
+
+class _Card(NamedTuple):
+    host: str
+    id: str
 
 
 def merge(directories: Iterable[Path]) -> Matrix:
@@ -48,12 +55,14 @@ def build(newest_first: Iterable[Run], columns: int = 1) -> Matrix:
 
 
 def _stack_key(stack: Stack, backend: str) -> tuple[str, tuple[tuple[str, str], ...]]:
-    return backend, tuple(sorted(stack.backends[backend].versions.items())) if backend in stack.backends else ()
+    versions = stack.backends[backend].versions if backend in stack.backends else {}
+    return backend, tuple(sorted(versions.items()))
 
 
 def _rank(case: Case) -> tuple[int, float]:
     """Failures first and passes last, each by falling error."""
-    return len(explain.ORDER) if case.status == "passed" else explain.ORDER.index(case.status), -(case.ratio or 0)
+    place = len(explain.ORDER) if case.status == "passed" else explain.ORDER.index(case.status)
+    return place, -(case.ratio or 0)
 
 
 class _Draft:
@@ -63,10 +72,9 @@ class _Draft:
         self.column, self.index = column, index
         self.catalogue: frozenset[str] = frozenset()  #: That of the newest run that has one.
         self.cells: dict[RowKey, Cell] = defaultdict(Cell)
-        self.hosts: set[str] = set()
-        #: By host and device: the cases that have a result, and those that an older run may still supply.
-        self.seen: dict[tuple[str, str], frozenset[str]] = defaultdict(frozenset)
-        self.waiting: dict[tuple[str, str], dict[str, tuple[RowKey, str, int]]] = defaultdict(dict)
+        #: By card: the cases that have a result, and those that an older run may still supply.
+        self.seen: dict[_Card, frozenset[str]] = {}
+        self.waiting: dict[_Card, dict[str, tuple[RowKey, str, str, Reach, int]]] = defaultdict(dict)
 
 
 class _Merger:
@@ -93,15 +101,27 @@ class _Merger:
         nights: dict[_Draft, list[Case]] = defaultdict(list)
         # A run that ended before it had any case still leaves its gaps on its cards' columns.
         idle = [(name, info.cards[0].device if info.cards else "") for name, info in stack.backends.items()]
+        run_gaps = None
         for backend, device in cards or idle:
             cases = cards[backend, device]
-            draft = self.draft(run, backend, device, cases, catalogue)
+            card = _Card(stack.host, explain.card_ids(stack, backend).get(device, device))
+            draft = self.draft(run, backend, device, cases)
+            column = draft.column
             nights[draft] += cases
+            draft.catalogue = draft.catalogue or catalogue
+            is_newest = card not in draft.seen
+            if is_newest:
+                run_gaps = gaps(run) if run_gaps is None else run_gaps
+                column.gaps = _joined(column.gaps, run_gaps)
+                self.current.setdefault((column.history, card), draft).column.superseded = False
             # A case that has left the suite can never be run again, so its last result must not stand for ever.
-            retired = catalogue - draft.catalogue if draft.catalogue and catalogue is not draft.catalogue else ()
-            self.take(
-                draft, (stack.host, device), [c for c in cases if c.id not in retired] if retired else cases, index
-            )
+            if catalogue is not draft.catalogue and (retired := catalogue - draft.catalogue):
+                cases = [case for case in cases if case.id not in retired]
+            standing = self.take(draft, card, cases, index)
+            # A later run without `--model` does not unblock the model: only one that repeats its cases does.
+            of_the_model = [case for case in standing if case.area == "model" and case.id not in catalogue]
+            if is_newest or any(case.status != "passed" for case in of_the_model):
+                column.blockers = _joined(column.blockers, run.blockers)
         for draft, cases in nights.items():
             night = {
                 self.share(row): (explain.worst({case.status for case in group}), _largest(group))
@@ -109,51 +129,50 @@ class _Merger:
             }
             list(self.histories.values())[draft.column.history].append((index, draft.index, night))
 
-    def draft(self, run: Run, backend: str, device: str, cases: list[Case], catalogue: frozenset[str]) -> _Draft:
+    def draft(self, run: Run, backend: str, device: str, cases: list[Case]) -> _Draft:
         info = run.stack.backends.get(backend)
         simulated = bool(info and info.simulated) or any(case.simulated for case in cases)
-        card = backend, explain.model(run.stack, backend, device), simulated
-        key = card, _stack_key(run.stack, backend)
+        model = explain.model(run.stack, backend, device)
+        product = backend, model, simulated
+        key = product, _stack_key(run.stack, backend)
         if key not in self.drafts:
-            self.histories.setdefault(card, [])
-            history, versions = list(self.histories).index(card), info.versions if info else {}
+            self.histories.setdefault(product, [])
+            history = list(self.histories).index(product)
+            versions = info.versions if info else {}
             date = self.runs[-1].started[:10]
-            column = Column(backend, card[1], versions, simulated, history, True, date)
-            column.answers = run.answers
+            column = Column(backend, model, versions, simulated, history, True, date, answers=run.answers)
             self.drafts[key] = _Draft(column, len(self.drafts))
-        draft = self.drafts[key]
-        draft.catalogue = draft.catalogue or catalogue
-        if run.stack.host not in draft.hosts:
-            draft.hosts.add(run.stack.host)
-            draft.column.gaps += [gap for gap in gaps(run) if gap not in draft.column.gaps]
-            self.current.setdefault((card, run.stack.host), draft).column.superseded = False
-        return draft
+        return self.drafts[key]
 
-    def take(self, draft: _Draft, place: tuple[str, str], cases: list[Case], run: int) -> None:
-        """Enter the results that no newer run has for this card."""
-        seen, waiting = draft.seen[place], draft.waiting[place]
+    def take(self, draft: _Draft, card: _Card, cases: list[Case], run: int) -> list[Case]:
+        """Enter the results that no newer run has for this card, and give them."""
+        seen, waiting = draft.seen.setdefault(card, frozenset()), draft.waiting[card]
         measured = []
         for case in [case for case in cases if case.id not in seen]:
             if case.status != "not-run":
                 measured.append(case)
                 waiting.pop(case.id, None)
             elif case.id not in waiting:
-                waiting[self.share(case.id)] = self.share(((case.area, case.op, case.dtype), case.message, run))
+                row = case.area, case.op, case.dtype
+                waiting[self.share(case.id)] = self.share((row, case.device, case.message, case.reach, run))
         if measured:
-            draft.seen[place] = self.share(seen.union([case.id for case in measured]))
-            self.enter(draft, measured, run)
+            draft.seen[card] = self.share(seen.union([case.id for case in measured]))
+            self.enter(draft, card, measured, run)
+        return measured
 
-    def enter(self, draft: _Draft, cases: list[Case], run: int) -> None:
+    def enter(self, draft: _Draft, card: _Card, cases: list[Case], run: int) -> None:
         source = self.runs[run]
+        name = f"{card.host} {explain.card(cases[0].backend, cases[0].device)}".strip()
+        if card.id != cases[0].device:
+            name += f" (id {card.id})"
         for row, group in _by_row(cases).items():
             cell = draft.cells[row]
             cell.date = min(cell.date or source.started[:10], source.started[:10])
-            for status, count in Counter([case.status for case in group]).items():
-                cell.counts[status] = cell.counts.get(status, 0) + count
+            _add(cell.counts, Counter([case.status for case in group]))
+            _add(cell.origins, explain.origins(group))
             if ratios := [case.ratio for case in group if case.ratio is not None]:
                 cell.ratio = max(cell.ratio or 0, *ratios)
-                for step, count in Counter([bisect_left(EDGES, ratio) for ratio in ratios]).items():
-                    cell.histogram[step] = cell.histogram.get(step, 0) + count
+                _add(cell.histogram, Counter([bisect_left(EDGES, ratio) for ratio in ratios]))
             entries = {(entry.case.id, entry.case.status): entry for entry in cell.cases}
             # However many columns there are, a cell that did not pass can say why.
             roomy = self.keep and not draft.column.superseded
@@ -162,18 +181,19 @@ class _Merger:
                 entry = entries.setdefault((case.id, case.status), Entry(case, run))
                 entry.count += 1
                 if entry.count <= CARDS_NAMED:
-                    entry.cards.append(f"{source.host} {explain.card(case.backend, case.device)}".strip())
+                    entry.cards.append(name)
             cell.cases = sorted(entries.values(), key=lambda entry: _rank(entry.case))[: self.keep or 1]
 
     def finish(self) -> Matrix:
         for draft in self.drafts.values():
-            for (_, device), waiting in draft.waiting.items():
+            for card, waiting in draft.waiting.items():
                 by_run = defaultdict(list)
-                for name, ((area, op, dtype), message, run) in waiting.items():
+                for name, ((area, op, dtype), device, message, reach, run) in waiting.items():
                     case = Case(name, draft.column.backend, device, area, "not-run", message, op=op, dtype=dtype)
+                    case.reach = reach
                     by_run[run].append(case)
                 for run, cases in by_run.items():
-                    self.enter(draft, cases, run)
+                    self.enter(draft, card, cases, run)
         areas = {area: index for index, area in enumerate(AREAS)}
         found = {row for draft in self.drafts.values() for row in draft.cells}
         rows = sorted(found, key=lambda row: (areas.get(row[0], len(areas)), row))
@@ -181,7 +201,7 @@ class _Merger:
             for cell in draft.cells.values():
                 cell.status = explain.worst(cell.counts)
                 for entry in cell.cases:
-                    entry.case = structs.replace(entry.case, stderr=entry.case.stderr[-4000:], fingerprint="")
+                    entry.case = _for_the_page(entry.case)
             draft.column.cells = [draft.cells.get(row) for row in rows]
             draft.column.required = len(draft.catalogue)
             draft.column.covered = len(draft.catalogue & frozenset().union(*set(draft.seen.values())))
@@ -195,6 +215,19 @@ class _Merger:
         ]
         columns = [draft.column for draft in drafts]
         return Matrix(FORMAT, EDGES, self.runs, [Row(*row) for row in rows], columns, histories)
+
+
+def _for_the_page(case: Case) -> Case:
+    return structs.replace(case, stderr=case.stderr[-4000:], fingerprint="", kernels=released.kernels(case))
+
+
+def _joined(first: list[str], second: list[str]) -> list[str]:
+    return list(dict.fromkeys(first + second))
+
+
+def _add(total: dict[store.T, int], counts: Counter[store.T]) -> None:
+    for key, count in counts.items():
+        total[key] = total.get(key, 0) + count
 
 
 def _by_row(cases: list[Case]) -> dict[RowKey, list[Case]]:

@@ -1,10 +1,33 @@
-"""What one run amounts to."""
+"""What one run amounts to, and what a command exits with."""
 
+import errno
 from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from enum import IntEnum
 
-from reports import explain
+from reports import explain, released
 from reports.record import FAILURES, Case, Run
+from reports.text import line
+
+NARROW = ("bfloat16", "float16")
+#: By area and method, under the name that a message gives each. Serving a plain Llama 3 8B takes them all.
+CORE_OPS = {
+    ("swiglu", "swiglu"): "swiglu",
+    ("norm", "rms_norm"): "rms_norm",
+    ("rope", "rope"): "rope",
+    ("matmul", "linear"): "linear",
+    ("attention", "varlen_attention"): "varlen_attention",
+    ("attention", "paged_attention"): "paged_attention",
+    ("attention", "write_kv_cache"): "write_kv_cache",
+    ("generator", "uniform_"): "uniform_ of a seeded generator",
+    ("weights", "uniform_"): "uniform_ for dummy loading",
+}
+#: The errors that another path would avoid. The rest, such as a full disk, are the host's.
+_BAD_PATH = {
+    *(errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOENT, errno.EEXIST),
+    *(errno.ENOTDIR, errno.EISDIR, errno.ENAMETOOLONG, errno.ELOOP),
+}
 
 
 class Exit(IntEnum):
@@ -18,9 +41,29 @@ class UsageError(Exception):
     """Wrong usage or unreadable input: one line for the user, and exit status 2."""
 
 
-def _needs_the_kernel(case: Case) -> bool:
-    """Writing the cache is a copy, and an empty batch can pass without reaching any kernel."""
-    return case.op != "write_kv_cache" and (case.rule, case.status) != ("edges.empty", "passed")
+@contextmanager
+def users_paths() -> Iterator[None]:
+    """Around work on paths that the user named: one that cannot be used is wrong usage."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in _BAD_PATH:
+            raise UsageError(line(f"cannot use {error.filename}: {error.strerror}", 1000)) from error
+        raise
+
+
+def by_card(cases: Iterable[Case]) -> dict[str, list[Case]]:
+    """The rows of each card that is there, under its name in messages."""
+    cards = defaultdict(list)
+    for case in cases:
+        if case.status != "skipped":
+            cards[case.backend, case.device].append(case)
+    return {explain.card(*card): rows for card, rows in cards.items()}
+
+
+def shows_the_kernel(case: Case) -> bool:
+    """Engines serve in 16 bits, and an empty batch can pass without reaching any kernel."""
+    return case.dtype in NARROW and (case.rule != "edges.empty" or case.status != "passed")
 
 
 def gaps(run: Run) -> list[str]:
@@ -30,29 +73,49 @@ def gaps(run: Run) -> list[str]:
         found.append("the run was cut short")
     if not run.cases:
         found.append("no case was run")
-    if missing := sum(case.status == "not-run" for case in run.cases):
+    if missing := [case.status for case in run.cases].count("not-run"):
         found.append(f"{missing} of {len(run.cases)} cases were not run")
-    if run.settings.require:
-        found += [f"{name} is required but absent" for name, b in run.stack.backends.items() if b.state == "absent"]
-    by_card: dict[str, list[Case]] = defaultdict(list)
-    for case in run.cases:
-        if case.status != "skipped":
-            by_card[explain.card(case.backend, case.device)].append(case)
-    for card, cases in by_card.items():
-        if not any(case.status in ("passed", "degraded") for case in cases):
-            found.append(f"nothing passed on {card}")
-        for area in ("swiglu", "attention"):
-            narrow = {
-                case.status
-                for case in cases
-                if case.area == area and case.dtype in ("bfloat16", "float16") and _needs_the_kernel(case)
-            }
-            if narrow == {"unsupported"}:
-                found.append(f"every 16-bit case of {area} is unsupported on {card}")
+    for name, info in run.stack.backends.items():
+        if run.settings.require and info.state == "absent":
+            found.append(f"{name} is required but absent")
+    for card, cases in by_card(run.cases).items():
+        found += _gaps_of_card(card, cases)
     return found
 
 
+def _gaps_of_card(card: str, cases: list[Case]) -> Iterator[str]:
+    if not any(case.status in ("passed", "degraded") for case in cases):
+        yield f"nothing passed on {card}"
+    declined = [case for case in cases if case.status == "unsupported"]
+    for area in ("swiglu", "attention"):
+        # Writing the cache is a copy, which says nothing of attention.
+        if any(case.area == area for case in declined) and _declines(
+            case for case in cases if case.area == area and case.op != "write_kv_cache" and shows_the_kernel(case)
+        ):
+            yield f"every 16-bit case of {area} is unsupported on {card}"
+    calls = dict.fromkeys(filter(None, map(_core_call, declined)))
+    if calls:
+        variants = defaultdict(list)
+        for case in cases:
+            variants[_core_call(case)].append(case)
+        if refused := [call for call in calls if _declines(variants[call])]:
+            yield f"core calls are unsupported on {card} in every 16-bit dtype and block size: {'; '.join(refused)}"
+
+
+def _declines(cases: Iterable[Case]) -> bool:
+    return {case.status for case in cases} == {"unsupported"}
+
+
+def _core_call(case: Case) -> str:
+    """The name of the core call that the case makes, if any. Without core marks, a core op counts as one call."""
+    if case.core:
+        return f"{case.op} ({case.core})"
+    if released.is_old(case) and shows_the_kernel(case):
+        return CORE_OPS.get((case.area, case.op), "")
+    return ""
+
+
 def exit_status(run: Run) -> Exit:
-    if any(case.status in FAILURES for case in run.cases):
+    if run.blockers or any(case.status in FAILURES for case in run.cases):
         return Exit.FAILED
     return Exit.INCOMPLETE if gaps(run) else Exit.OK

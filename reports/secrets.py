@@ -6,7 +6,9 @@ Every pattern starts at a fixed prefix or at the start of a word, so the time is
 import os
 import re
 from collections.abc import Mapping
+from functools import lru_cache
 
+from reports.record import Run
 from reports.text import plain
 
 MASK = "***"
@@ -57,7 +59,7 @@ _learned: set[str] = set()
 
 def mask(text: str) -> str:
     """The text with `***` in place of each secret."""
-    return mask_with(text, known_values())
+    return _mask(text, _known_values())
 
 
 def is_secret(name: str, value: str) -> bool:
@@ -70,22 +72,51 @@ def learn(variables: Mapping[str, str]) -> None:
     _learned.update(_secret_values(variables))
 
 
-def known_values() -> tuple[str, ...]:
+def mask_run(run: Run) -> None:
+    """Mask, in place, all of a record that came from outside. Release 0.1.0 wrote it as it came."""
+    known = _known_values()
+
+    def masked(text: str) -> str:
+        return text and _remembered(text, known)
+
+    for lines in (run.problems, run.answers, run.blockers):
+        lines[:] = map(masked, lines)
+    for info in run.stack.backends.values():
+        info.reason = masked(info.reason)
+        info.versions = {name: masked(version) for name, version in info.versions.items()}
+        for card in info.cards:
+            card.name = masked(card.name)
+    # A merge reads millions of rows, and most have no text but a few kernel names that they share.
+    if any(masked(name) != name for name in {name for case in run.cases for name in case.kernels}):
+        for case in run.cases:
+            case.kernels = {masked(name): fused for name, fused in case.kernels.items()}
+    for case in [case for case in run.cases if case.status != "passed" or case.message or case.stderr or case.notes]:
+        case.message, case.cause = masked(case.message), masked(case.cause)
+        case.stderr, case.repeat = masked(case.stderr), masked(case.repeat)
+        case.notes = {name: masked(note) for name, note in case.notes.items()}
+        if case.diagnosis:
+            case.diagnosis.cause = masked(case.diagnosis.cause)
+            case.diagnosis.next_step = masked(case.diagnosis.next_step)
+
+
+def _known_values() -> tuple[str, ...]:
     """Those learned and those in this process's environment. Longest first, since one may hold another."""
     return tuple(sorted(_learned | _secret_values(os.environ), key=lambda value: (-len(value), value)))
 
 
-def mask_with(text: str, known: tuple[str, ...]) -> str:
-    """As `mask`, for a caller with many texts, who need read the environment only once."""
-    masked = _mask(text, known)
+def _mask(text: str, known: tuple[str, ...]) -> str:
+    masked = _replace(text, known)
     # A control character inside a secret hides it here, and every view would then remove that character.
     cleaned = plain(masked)
-    if cleaned != masked and (again := _mask(cleaned, known)) != cleaned:
+    if cleaned != masked and (again := _replace(cleaned, known)) != cleaned:
         return again
     return masked
 
 
-def _mask(text: str, known: tuple[str, ...]) -> str:
+_remembered = lru_cache(maxsize=4096)(_mask)
+
+
+def _replace(text: str, known: tuple[str, ...]) -> str:
     for value in known:
         text = text.replace(value, MASK)
     text = _URL_CREDENTIALS.sub(MASK, text)

@@ -10,14 +10,15 @@ from typing import TypeVar
 
 import msgspec
 
-from reports import journal
-from reports.outcome import UsageError
+from reports import journal, secrets
+from reports.outcome import UsageError, users_paths
 from reports.record import FORMAT, Run, Stack
 from reports.text import line
 
 RESULTS = "results.json"
 #: Bytes in one record: some hundred times what eight cards write at full depth.
 LIMIT = 1 << 30
+STILL_GOING = "the run was still going when its results were read"
 
 T = TypeVar("T")
 
@@ -50,17 +51,22 @@ def moment(text: str) -> datetime:
     return parsed.astimezone(timezone.utc) if parsed.tzinfo else parsed.replace(tzinfo=timezone.utc)
 
 
+@users_paths()
 def read(path: Path, limit: int = LIMIT) -> bytes:
+    _check_file(path, limit)
+    return path.read_bytes()
+
+
+def _check_file(path: Path, limit: int) -> None:
     if not path.is_file():
         raise UsageError(f"{path} is not a file" if path.exists() else f"{path} does not exist")
     if path.stat().st_size > limit:
         raise UsageError(f"{path} is larger than the limit of {limit >> 20} MiB")
-    return path.read_bytes().removeprefix(BOM_UTF8)
 
 
 def decode(data: bytes, kind: type[T], path: Path) -> T:
     try:
-        return msgspec.json.decode(data, type=kind)
+        return msgspec.json.decode(data.removeprefix(BOM_UTF8), type=kind)
     except (msgspec.ValidationError, RecursionError) as error:
         raise UsageError(f"{path} was not written by this suite: {line(str(error))}") from error
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
@@ -72,12 +78,21 @@ def holds_run(directory: Path) -> bool:
 
 
 def load(directory: Path) -> Run:
-    """The run in a directory: its `results.json`, or else as much as its journal holds."""
+    """The run in a directory, with any secrets masked: its `results.json`, or else as much as its journal holds."""
+    run = load_verbatim(directory)
+    secrets.mask_run(run)
+    return run
+
+
+def load_verbatim(directory: Path) -> Run:
+    """Unmasked, and so the same whatever the environment holds."""
     run = Run(**msgspec.structs.asdict(_load(directory, _Stored)))
     if run.finished is None and (directory / RESULTS).exists():
         # `report` may have written this record while the run was still going.
         with suppress(UsageError):
-            if (later := _replay(directory / journal.JOURNAL)).id == run.id and _measured(later) > _measured(run):
+            later = _replay(directory / journal.JOURNAL)
+            was_going = STILL_GOING in run.problems + later.problems
+            if later.id == run.id and (was_going or _measured(later) > _measured(run)):
                 run = later
     if len({(case.backend, case.device, case.id) for case in run.cases}) < len(run.cases):
         backend, device, name = Counter(map(journal.key, run.cases)).most_common(1)[0][0]
@@ -93,6 +108,7 @@ def head(directory: Path) -> Head:
     return _load(directory, Head)
 
 
+@users_paths()
 def _load(directory: Path, kind: type[R]) -> R:
     path = directory if directory.is_file() else directory / RESULTS
     if path.exists():
@@ -118,12 +134,21 @@ def _replay(path: Path) -> Run:
         raise UsageError(f"{path.parent} does not exist")
     if not path.is_file():
         raise UsageError(f"{path.parent} is not a run directory: it has neither {RESULTS} nor {path.name}")
+    _check_file(path, LIMIT)
+    going = journal.is_held(path.parent)
     try:
         run = journal.replay(path.parent)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise UsageError(f"{path} is damaged or was not written by this suite: {line(str(error))}") from error
+    if run is None and going:
+        raise UsageError(f"{path.parent} has no results yet: the run is still going")
     if run is None:
         raise UsageError(f"{path} is truncated: the run ended before it had listed its cases")
+    if going and run.finished is None:
+        run.problems.append(STILL_GOING)
+        for case in run.cases:
+            if case.status == "not-run" and not case.cause:
+                case.message = "the run had not yet reached this case"
     return run
 
 

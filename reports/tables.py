@@ -22,6 +22,7 @@ def caveats(column: Column) -> list[str]:
         found.append("Hardware absent: nothing certified.")
     elif column.covered < column.required:
         found.append(f"Partial: {column.covered:,} of {column.required:,} default cases.")
+    found += [f"Blocked: {blocker}." for blocker in column.blockers]
     return found + [f"Incomplete: {gap}." for gap in column.gaps]
 
 
@@ -29,14 +30,13 @@ def as_markdown(matrix: Matrix) -> str:
     dates = sorted({run.started[:10] for run in matrix.runs})
     span = dates[0] if len(dates) == 1 else f"{dates[0]} to {dates[-1]}"
     parts = ["# Compatibility matrix\n", f"From {plural(len(matrix.runs), 'run')}, {span}.\n"]
-    numbered = [
-        (f"{column.title} (stack {number})" if len(matrix.columns) > 1 else column.title, column)
-        for number, column in enumerate(matrix.columns, 1)
-    ]
-    stacks = [
-        [name, column.stack, column.date, explain.tally(column.counts()), " ".join(caveats(column) + column.answers)]
-        for name, column in numbered
-    ]
+    numbered = [(column.title, column) for column in matrix.columns]
+    if len(numbered) > 1:
+        numbered = [(f"{name} (stack {number})", column) for number, (name, column) in enumerate(numbered, 1)]
+    stacks = []
+    for name, column in numbered:
+        results = explain.tally(column.counts(), column.origins())
+        stacks.append([name, column.stack, column.date, results, " ".join(caveats(column) + column.answers)])
     parts.append(markdown_table(["Card", "Stack", "Last run", "Results", "Notes"], stacks))
     for start in range(0, len(numbered), COLUMNS_PER_TABLE):
         chunk = dict(numbered[start : start + COLUMNS_PER_TABLE])
@@ -46,25 +46,32 @@ def as_markdown(matrix: Matrix) -> str:
         ]
         parts.append(markdown_table(["Area", "Op", "Dtype", *chunk], rows))
     for name, column in numbered:
-        cases = [entry.case for cell in column.cells if cell for entry in cell.cases if entry.case.status != "passed"]
-        firsts = sorted((group[0] for group in explain.by_cause(cases)), key=lambda c: explain.ORDER.index(c.status))
-        if firsts:
-            rows = [[case.status, explain.cause(case), case.id, case.repeat] for case in firsts[:CAUSES_PER_COLUMN]]
-            parts += [
-                f"## Causes on {markdown(name)}\n",
-                markdown_table(["Status", "Cause", "Example", "Repeat"], rows),
-            ]
-        if len(firsts) > CAUSES_PER_COLUMN:
-            parts.append(f"And {len(firsts) - CAUSES_PER_COLUMN} more: see matrix.html.\n")
+        parts += _causes(name, column)
     return "\n".join(parts)
+
+
+def _causes(name: str, column: Column) -> list[str]:
+    cases = [entry.case for cell in column.cells if cell for entry in cell.cases]
+    examples = [group[0] for group in explain.by_cause(case for case in cases if case.status != "passed")]
+    if not examples:
+        return []
+    examples.sort(key=lambda case: explain.ORDER.index(case.status))
+    rows = [
+        [case.status, explain.cause(case), case.id, case.repeat, case.reach, case.origin]
+        for case in examples[:CAUSES_PER_COLUMN]
+    ]
+    head = ["Status", "Cause", "Example", "Repeat", "Reach", "Origin"]
+    parts = [f"## Causes on {markdown(name)}\n", markdown_table(head, rows)]
+    if len(examples) > CAUSES_PER_COLUMN:
+        parts.append(f"And {len(examples) - CAUSES_PER_COLUMN} more: see matrix.html.\n")
+    return parts
 
 
 def _cell(cell: Cell | None, column: Column) -> str:
     if cell is None:
         return f"{MARKS['not-run']} not run"
-    return f"{MARKS[cell.status]} {explain.tally(cell.counts)}" + (
-        f" ({cell.date})" if cell.date != column.date else ""
-    )
+    text = f"{MARKS[cell.status]} {explain.tally(cell.counts, cell.origins)}"
+    return text if cell.date == column.date else f"{text} ({cell.date})"
 
 
 def as_csv(matrix: Matrix) -> str:
@@ -72,14 +79,21 @@ def as_csv(matrix: Matrix) -> str:
     out = io.StringIO()
     writer = csv.writer(out)
     names = ["area", "op", "dtype", "backend", "card", *STACK_KEYS, "simulated", "status", "date"]
-    writer.writerow([*names, *STATUSES, "error_over_bound", "cause"])
+    writer.writerow([*names, *STATUSES, "error_over_bound", "cause", "reach", *explain.ORIGINS])
     rows = [[spreadsheet(text) for text in (row.area, row.op, row.dtype)] for row in matrix.rows]
     for column in matrix.columns:
         stack = [column.backend, column.card, *(column.versions.get(key, "") for key in STACK_KEYS)]
         stack = [*map(spreadsheet, stack), str(column.simulated).lower()]
-        for row, found in zip(rows, column.cells, strict=True):
-            cell = found or Cell()
-            cause = explain.cause(cell.cases[0].case) if cell.cases and cell.status != "passed" else ""
-            counts = [cell.counts.get(status, 0) for status in STATUSES]
-            writer.writerow([*row, *stack, cell.status, cell.date, *counts, cell.ratio, spreadsheet(cause)])
+        for row, cell in zip(rows, column.cells, strict=True):
+            writer.writerow([*row, *stack, *_fields(cell or Cell())])
     return out.getvalue()
+
+
+def _fields(cell: Cell) -> list[object]:
+    cause = reach = ""
+    if cell.cases and cell.status != "passed":
+        worst = cell.cases[0].case
+        cause, reach = spreadsheet(explain.cause(worst)), worst.reach
+    counts = [cell.counts.get(status, 0) for status in STATUSES]
+    origins = [cell.origins.get(origin, 0) for origin in explain.ORIGINS]
+    return [cell.status, cell.date, *counts, cell.ratio, cause, reach, *origins]

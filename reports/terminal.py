@@ -1,4 +1,4 @@
-"""What a run prints as it ends."""
+"""What a run prints as it ends. Every line starts with words of ours, since a CI runner obeys some beginnings."""
 
 from collections import Counter, defaultdict
 from textwrap import indent
@@ -6,43 +6,60 @@ from textwrap import indent
 from reports import explain
 from reports.outcome import Exit, exit_status, gaps
 from reports.record import AREAS, FAILURES, Case, Run, Status
-from reports.text import line, plain, plural
+from reports.text import line, plural
 
 #: Causes shown in each section; matrix.html has the rest.
 MOST = 15
 CARDS_PER_TABLE = 4
+WORDS = {Exit.OK: "CONFORMS", Exit.FAILED: "DOES NOT CONFORM", Exit.INCOMPLETE: "INCOMPLETE"}
 
 
 def summary(run: Run) -> str:
+    failures = [case for case in run.cases if case.status in FAILURES]
+    serving = [case for case in failures if case.reach != "hardening"]
+    hardening = [case for case in failures if case.reach == "hardening"]
     sections = [
+        "\n".join(f"Blocked: {line(blocker, 2000)}" for blocker in run.blockers),
+        _explained("Failures that break serving", serving),
+        _explained("Failures in hardening cases, which no known engine sends", hardening),
         _matrix(run),
-        _explained("Failures", [case for case in run.cases if case.status in FAILURES]),
         _explained("Degraded", [case for case in run.cases if case.status == "degraded"]),
         _reasons(run, "unsupported"),
         _reasons(run, "not-run"),
-        "\n".join(f"{name} is absent, so it certified nothing: {line(why)}" for name, why in _absent(run).items()),
-        "\n".join(run.answers),
+        "\n".join(_absent(run)),
+        "\n".join(map(_answer, run.answers)),
         "\n".join(f"Incomplete: {line(gap, 2000)}" for gap in gaps(run)),
         verdict(run),
     ]
-    return plain("\n\n".join(filter(None, sections)))
+    return "\n\n".join(filter(None, sections))
 
 
 def verdict(run: Run) -> str:
-    counts = Counter(case.status for case in run.cases)
-    word = {Exit.OK: "CONFORMS", Exit.FAILED: "DOES NOT CONFORM", Exit.INCOMPLETE: "INCOMPLETE"}[exit_status(run)]
+    word = WORDS[exit_status(run)]
     tested = [case for case in run.cases if case.status != "skipped"]
     if word == "CONFORMS" and not tested:
         word = "NOTHING CERTIFIED"
-    labels = {explain.simulated(run.stack, case) for case in tested}
-    if True in labels:
-        word += " (partly simulated)" if False in labels else " (simulated: no evidence about hardware)"
-    return f"{word}: {explain.tally(counts) or 'no case'}"
+    simulated = {explain.simulated(run.stack, case) for case in tested}
+    if simulated == {True}:
+        word += " (simulated: no evidence about hardware)"
+    elif True in simulated:
+        word += " (partly simulated)"
+    tally = explain.tally(Counter(case.status for case in run.cases)) or "no case"
+    if run.blockers:
+        tally += f"; {plural(len(run.blockers), 'blocker')}"
+    return f"{word}: {tally}"
 
 
-def _absent(run: Run) -> dict[str, str]:
-    skipped = {case.backend: case.message for case in run.cases if case.status == "skipped"}
-    return skipped | {name: info.reason for name, info in run.stack.backends.items() if info.state == "absent"}
+def _absent(run: Run) -> list[str]:
+    reasons = {case.backend: case.message for case in run.cases if case.status == "skipped"}
+    reasons |= {name: info.reason for name, info in run.stack.backends.items() if info.state == "absent"}
+    return [line(f"Backend {name} is absent, so it certified nothing: {why}", 600) for name, why in reasons.items()]
+
+
+def _answer(text: str) -> str:
+    first, *details = text.split("\n")
+    lines = [line(detail.removeprefix("  - "), 2000) for detail in details]
+    return "\n  - ".join([f"Model {line(first, 2000)}", *lines])
 
 
 def _matrix(run: Run) -> str:
@@ -50,21 +67,31 @@ def _matrix(run: Run) -> str:
     for case in run.cases:
         cards[case.backend, case.device].append(case)
     present = dict.fromkeys(case.area for case in run.cases)
-    areas = [area for area in dict.fromkeys([*AREAS, *present]) if area in present]
-    columns = []
-    for (backend, device), cases in sorted(cards.items(), key=lambda item: (item[0][0], item[0][1].zfill(8))):
-        counts: dict[str, Counter[Status]] = defaultdict(Counter)
-        for case in cases:
-            counts[case.area][case.status] += 1
-        title = explain.card(backend, device) + (" (simulated)" if explain.simulated(run.stack, cases[0]) else "")
-        name = explain.model(run.stack, backend, device)
-        columns.append([line(title), line(name, 40), *(explain.tally(counts[area]) or "-" for area in areas)])
+    areas = [area for area in AREAS if area in present] + [area for area in present if area not in AREAS]
+    labels = ["card", "model", *(area if area in AREAS else line(f"area {area}") for area in areas)]
+    in_order = sorted(cards, key=lambda card: (card[0], card[1].zfill(8)))
+    columns = [_column(run, cards[card], areas) for card in in_order]
     tables = []
     for start in range(0, len(columns), CARDS_PER_TABLE):
-        table = [["", "", *map(line, areas)], *columns[start : start + CARDS_PER_TABLE]]
-        padded = [[text.ljust(max(map(len, column))) for text in column] for column in table]
-        tables.append("\n".join(filter(None, ("   ".join(row).rstrip() for row in zip(*padded, strict=True)))))
+        padded = map(_padded, [labels, *columns[start : start + CARDS_PER_TABLE]])
+        tables.append("\n".join("   ".join(row).rstrip() for row in zip(*padded, strict=True)))
     return "\n\n".join(tables)
+
+
+def _column(run: Run, cases: list[Case], areas: list[str]) -> list[str]:
+    backend, device = cases[0].backend, cases[0].device
+    title = explain.card(backend, device)
+    if explain.simulated(run.stack, cases[0]):
+        title += " (simulated)"
+    column = [line(title), line(explain.model(run.stack, backend, device), 40)]
+    for area in areas:
+        column.append(explain.results([case for case in cases if case.area == area]) or "-")
+    return column
+
+
+def _padded(column: list[str]) -> list[str]:
+    width = max(map(len, column))
+    return [text.ljust(width) for text in column]
 
 
 def _heading(group: list[Case]) -> str:
@@ -73,9 +100,11 @@ def _heading(group: list[Case]) -> str:
 
 
 def _section(title: str, entries: list[str], total: int, separator: str) -> str:
+    if not entries:
+        return ""
     if total > len(entries):
         entries.append(f"and {plural(total - len(entries), 'more cause')}: see matrix.html")
-    return f"{title}\n{indent(separator.join(entries), '  ')}" if entries else ""
+    return f"{title}\n{indent(separator.join(entries), '  ')}"
 
 
 def _explained(title: str, cases: list[Case]) -> str:
@@ -83,14 +112,15 @@ def _explained(title: str, cases: list[Case]) -> str:
     entries = []
     for group in groups[:MOST]:
         case = group[0]
-        found: dict[str, str] = {case.status: line(f"{case.id} on {explain.card(case.backend, case.device)}", 600)}
-        message = {"message": line(case.message, 1000)} if case.message not in ("", explain.cause(case)) else {}
-        entries.append(
-            f"{_heading(group)}\n{indent(explain.aligned({**found, **message, **explain.facts(case)}), '  ')}"
-        )
+        facts: dict[str, str] = {case.status: line(f"{case.id} on {explain.card(case.backend, case.device)}", 600)}
+        if case.message not in ("", explain.cause(case)):
+            facts["message"] = line(case.message, 1000)
+        facts |= explain.facts(case)
+        entries.append(f"{_heading(group)}\n{indent(explain.aligned(facts), '  ')}")
     return _section(title, entries, len(groups), "\n\n")
 
 
 def _reasons(run: Run, status: Status) -> str:
     groups = explain.by_cause(case for case in run.cases if case.status == status)
-    return _section(status.capitalize().replace("-", " "), list(map(_heading, groups[:MOST])), len(groups), "\n")
+    title = status.capitalize().replace("-", " ")
+    return _section(title, [_heading(group) for group in groups[:MOST]], len(groups), "\n")

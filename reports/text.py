@@ -19,8 +19,8 @@ def plain(text: str) -> str:
 
 
 def line(text: str, limit: int = 300) -> str:
-    """On one line, cut to `limit` characters."""
-    text = " ".join(plain(text).split())
+    """On one line, cut to `limit` characters, and without the `##[` that a CI runner obeys wherever it stands."""
+    text = " ".join(plain(text).split()).replace("##[", "## [").replace("##vso[", "## vso[")
     return text if len(text) <= limit else text[: limit - 3] + "..."
 
 

@@ -5,7 +5,8 @@ from pathlib import Path
 
 from reports import allure, explain, store, terminal, views
 from reports.merge import merge
-from reports.outcome import Exit, UsageError, exit_status
+from reports.outcome import Exit, UsageError, exit_status, users_paths
+from reports.record import Run
 from reports.tables import caveats
 from reports.text import line, plural
 
@@ -15,10 +16,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", required=True, type=Path, metavar="DIR", help="where to write the matrix")
 
 
+@users_paths()
 def main(args: argparse.Namespace) -> Exit:
     run = store.load(args.runs[0]) if len(args.runs) == 1 else None
-    taken = store.load(args.out) != run if store.holds_run(args.out) else run and (args.out / allure.RESULTS).exists()
-    if taken:
+    if _holds_another_run(args.out, run, args.runs[0]):
         raise UsageError(f"{args.out} holds another run, which would be overwritten: choose a different --out")
     if run:
         views.write_run(run, args.out)
@@ -27,6 +28,14 @@ def main(args: argparse.Namespace) -> Exit:
     merged = merge(args.runs)
     views.write_matrix(merged, args.out)
     for column in merged.columns:
-        print(line(f"{column.title} [{column.stack}]: {explain.tally(column.counts())}. {' '.join(caveats(column))}"))
+        tally = explain.tally(column.counts(), column.origins())
+        print(line(f"Card {column.title} [{column.stack}]: {tally}. {' '.join(caveats(column))}", 2000))
     print(f"Matrix of {plural(len(merged.runs), 'run')}: {args.out / 'matrix.html'}")
     return merged.exit_status()
+
+
+def _holds_another_run(out: Path, run: Run | None, source: Path) -> bool:
+    if not store.holds_run(out):
+        return run is not None and (out / allure.RESULTS).exists()
+    # A run that is still going differs from what was read a moment ago.
+    return run is None or not (out.samefile(source) or store.load(out) == run)

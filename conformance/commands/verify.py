@@ -6,6 +6,7 @@ from pathlib import Path
 
 from reports.outcome import Exit, UsageError
 from reports.signoff import bundle, sheet
+from reports.signoff.verdict import RULES
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -18,7 +19,11 @@ def main(args: argparse.Namespace) -> Exit:
     digest = bundle.digest(args.bundle)
     if args.digest is not None and args.digest.strip().lower() != digest:
         raise UsageError(f"{args.bundle} is not the bundle that was signed: its digest is {digest}")
-    print(f"Every file is intact, and the verdict of {verdict.options.date} follows from the records.")
+    if verdict.rules == RULES:
+        print(f"Every file is intact, and the verdict of {verdict.options.date} follows from the records.")
+    else:
+        print(f"Every file is intact. The stored verdict of {verdict.options.date} was not derived again.")
+        print(f"An earlier release wrote it, by rules {verdict.rules} where this one has {RULES}: check the digest.")
     print(f"Bundle digest {digest}")
     for number, use in enumerate(verdict.waivers, 1):
         if use.excused and use.waiver.expires < datetime.now(timezone.utc).date():

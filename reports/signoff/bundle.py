@@ -7,10 +7,10 @@ from pathlib import Path
 import msgspec
 
 from reports import store
-from reports.outcome import UsageError
+from reports.outcome import UsageError, users_paths
 from reports.record import FORMAT, Run
 from reports.signoff import policy, sheet
-from reports.signoff.verdict import Verdict, decide
+from reports.signoff.verdict import RULES, Verdict, conclude, decide
 from reports.text import line
 
 BASELINE, CANDIDATE = f"baseline/{store.RESULTS}", f"candidate/{store.RESULTS}"
@@ -19,33 +19,47 @@ PAGES = {"signoff.md": sheet.as_markdown, "signoff.html": sheet.as_html}
 NAMES = (BASELINE, CANDIDATE, WAIVERS, SCOPE, VERDICT, *PAGES)
 
 
-class _Terms(msgspec.Struct):
+class _Edition(msgspec.Struct):
+    """The part of a verdict that every release writes alike."""
+
     format: int
-    options: policy.Options
+    rules: int = 1
+
+
+class _LaterField(msgspec.Struct):
+    """Every record in a bundle has it, even a copy of an older record, unless release 0.1.0 wrote the bundle."""
+
+    blockers: list[str] | None = None
 
 
 def _derive(
     baseline: Run, candidate: Run, waivers: Path | None, scope: Path | None, options: policy.Options
 ) -> tuple[Verdict, dict[str, bytes]]:
     """The verdict, and every file of the bundle but the two records."""
-    files = {name: store.read(path, policy.LIMIT) for name, path in ((WAIVERS, waivers), (SCOPE, scope)) if path}
-    entries = policy.parse_waivers(files[WAIVERS], waivers) if waivers else []
-    verdict = decide(baseline, candidate, entries, policy.parse_scope(files[SCOPE], scope) if scope else None, options)
+    files, entries, narrowed = {}, [], None
+    if waivers:
+        files[WAIVERS] = store.read(waivers, policy.LIMIT)
+        entries = policy.parse_waivers(files[WAIVERS], waivers)
+    if scope:
+        files[SCOPE] = store.read(scope, policy.LIMIT)
+        narrowed = policy.parse_scope(files[SCOPE], scope)
+    verdict = decide(baseline, candidate, entries, narrowed, options)
     files[VERDICT] = msgspec.json.format(msgspec.json.encode(verdict)) + b"\n"
     return verdict, files | {name: render(verdict).encode() for name, render in PAGES.items()}
 
 
+@users_paths()
 def create(
     baseline: Run, candidate: Run, waivers: Path | None, scope: Path | None, options: policy.Options, out: Path
 ) -> Verdict:
     verdict, derived = _derive(baseline, candidate, waivers, scope, options)
-    records = {CANDIDATE: msgspec.json.encode(candidate) + b"\n", BASELINE: msgspec.json.encode(baseline) + b"\n"}
+    records = {CANDIDATE: candidate, BASELINE: baseline}
     # The same two runs may be judged again, say with a new waiver. Nothing else is ever overwritten.
-    if present := _files(out):
-        same = all(store.read(out / name) == content for name, content in records.items() if name in present)
-        if not (same and CANDIDATE in present and present <= {*NAMES, SUMS}):
+    if present := _entries(out):
+        ours = CANDIDATE in present and present <= {*NAMES, SUMS}
+        if not ours or any(store.load(out / name) != run for name, run in records.items() if name in present):
             raise UsageError(f"{out} is not empty, and is no sign-off of these two runs: choose a different --out")
-    files = records | derived
+    files = {name: msgspec.json.encode(run) + b"\n" for name, run in records.items()} | derived
     for name in [SUMS, VERDICT, *PAGES, *(present - files.keys())]:
         (out / name).unlink(missing_ok=True)
     # The checksums go last: a bundle that has them is whole.
@@ -55,44 +69,71 @@ def create(
     return verdict
 
 
+@users_paths()
 def verify(bundle: Path) -> Verdict:
-    """The verdict, derived afresh. Raises UsageError unless every file is as it was written."""
-    if not (bundle / SUMS).is_file():
-        raise UsageError(f"{bundle} is not a whole sign-off bundle: it has no {SUMS}")
-    listed = {}
-    for text in store.read(bundle / SUMS, policy.LIMIT).decode(errors="replace").splitlines():
-        entry = re.fullmatch(r"([0-9a-f]{64}) [ *](.+)", text)
-        if not entry or entry[2] not in NAMES or entry[2] in listed:
-            raise UsageError(f"{bundle / SUMS} was changed: unexpected line {line(text, 120)!r}")
-        listed[entry[2]] = entry[1]
-    present = _files(bundle) - {SUMS}
-    faults = [f"{name} is missing" for name in sorted({*listed, BASELINE, CANDIDATE, VERDICT, *PAGES} - present)]
-    faults += [f"{name} was added" for name in sorted(present - listed.keys())]
-    faults += [
-        f"{name} was changed"
-        for name, checksum in listed.items()
-        if name in present and sha256((bundle / name).read_bytes()).hexdigest() != checksum
-    ]
-    if faults:
-        raise UsageError(line(f"{bundle} does not verify: {'; '.join(faults)}", 1000))
-    terms = store.decode(store.read(bundle / VERDICT), _Terms, bundle / VERDICT)
-    if terms.format != FORMAT:
-        raise UsageError(f"{bundle / VERDICT} has format {terms.format}, and this suite reads {FORMAT}")
-    waivers, scope = (bundle / name if name in present else None for name in (WAIVERS, SCOPE))
-    runs = store.load(bundle / BASELINE), store.load(bundle / CANDIDATE)
-    verdict, files = _derive(*runs, waivers, scope, terms.options)
+    """Raises UsageError unless every file is as it was written. The verdict is derived afresh if it has our `RULES`."""
+    _check_files(bundle)
+    path = bundle / VERDICT
+    data = store.read(path)
+    edition = store.decode(data, _Edition, path)
+    if edition.format != FORMAT or not 1 <= edition.rules <= RULES:
+        raise UsageError(
+            f"{path} has format {edition.format} and rules {edition.rules}, and this suite knows format {FORMAT} and "
+            f"rules up to {RULES}: update the suite"
+        )
+    stored = store.decode(data, Verdict, path)
+    if stored.rules < RULES:
+        _check_earlier(bundle, stored)
+        return stored
+    waivers, scope = (bundle / name if (bundle / name).exists() else None for name in (WAIVERS, SCOPE))
+    runs = store.load_verbatim(bundle / BASELINE), store.load_verbatim(bundle / CANDIDATE)
+    verdict, files = _derive(*runs, waivers, scope, stored.options)
     if differing := [name for name, content in files.items() if store.read(bundle / name) != content]:
         raise UsageError(
             f"{bundle} does not verify: its records give the verdict {verdict.verdict}, and other contents for "
-            f"{', '.join(differing)}. It was edited, or written by another release of the suite"
+            f"{', '.join(differing)}. It was edited"
         )
     return verdict
 
 
+def _check_files(bundle: Path) -> None:
+    if not (bundle / SUMS).is_file():
+        raise UsageError(f"{bundle} is not a whole sign-off bundle: it has no {SUMS}")
+    listed = {}
+    for text in store.read(bundle / SUMS, policy.LIMIT).decode("utf-8-sig", errors="replace").splitlines():
+        entry = re.fullmatch(r"([0-9a-f]{64}) [ *](.+)", text)
+        if not entry or entry[2] not in NAMES or entry[2] in listed:
+            raise UsageError(f"{bundle / SUMS} was changed: unexpected line {line(text, 120)!r}")
+        listed[entry[2]] = entry[1]
+    present = _entries(bundle)
+    faults = [f"{name} is missing" for name in sorted({*listed, BASELINE, CANDIDATE, VERDICT, *PAGES} - present)]
+    for name in sorted(present):
+        if name not in listed and name != SUMS:
+            faults.append(f"{name} was added")
+        elif (bundle / name).is_symlink():
+            faults.append(f"{name} was replaced by a link")
+        elif name in listed and sha256(store.read(bundle / name)).hexdigest() != listed[name]:
+            faults.append(f"{name} was changed")
+    if faults:
+        raise UsageError(line(f"{bundle} does not verify: {'; '.join(faults)}", 1000))
+
+
+def _check_earlier(bundle: Path, stored: Verdict) -> None:
+    """Earlier rules cannot be run again, so a claim to them must at least fit the rest of the bundle."""
+    for path in (bundle / BASELINE, bundle / CANDIDATE):
+        if stored.rules == 1 and store.decode(store.read(path), _LaterField, path).blockers is not None:
+            raise UsageError(f"{bundle} does not verify: {VERDICT} claims release 0.1.0, which did not write {path}")
+    follows = conclude(stored.changes, stored.gaps, stored.options)
+    if follows != stored.verdict:
+        raise UsageError(f"{bundle} does not verify: the findings in {VERDICT} give the verdict {follows}")
+
+
 def digest(bundle: Path) -> str:
     """One checksum for the whole bundle, to quote where it cannot be edited along with the files."""
-    return sha256((bundle / SUMS).read_bytes()).hexdigest()
+    return sha256(store.read(bundle / SUMS)).hexdigest()
 
 
-def _files(directory: Path) -> set[str]:
-    return {path.relative_to(directory).as_posix() for path in directory.rglob("*") if not path.is_dir()}
+def _entries(directory: Path) -> set[str]:
+    """All that is not a real directory: a link to one counts."""
+    found = [path for path in directory.rglob("*") if path.is_symlink() or not path.is_dir()]
+    return {path.relative_to(directory).as_posix() for path in found}

@@ -1,23 +1,25 @@
 """What happened to each case between the two runs."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Literal
 
 from msgspec import Struct
 
-from reports import explain
-from reports.record import FAILURES, Case, Run, Status
-from reports.signoff import evidence, speed
-from reports.signoff.policy import Options
+from reports import explain, released
+from reports.record import FAILURES, Case, Reach, Run, Status
+from reports.signoff import speed
+from reports.signoff.pairing import GRADES, Results, counterparts
+from reports.signoff.policy import COMPOSED, SLOWER, Options
 
-Kind = Literal[
-    "failure", "intermittent", "worse", "sibling", "unjudged", "slower", "fixed", "grew", "changed", "new", "dropped"
-]
-REJECTING: frozenset[Kind] = frozenset({"failure", "intermittent", "worse", "sibling"})
+Rejecting = Literal["failure", "intermittent", "worse", "sibling", "composed"]
+#: `unjudged` makes a verdict incomplete. With `--block-slowdowns`, `slower` rejects and `untimed` is incomplete.
+Doubtful = Literal["unjudged", "slower", "untimed"]
+Shown = Literal["fixed", "grew", "kernel", "changed", "new", "dropped"]
+Kind = Rejecting | Doubtful | Shown
 
-#: Higher is better. Any failure is 0, and a status that says nothing of the device has no grade.
-GRADES: dict[Status, int] = {"passed": 3, "degraded": 2, "unsupported": 1, **dict.fromkeys(FAILURES, 0)}
+#: Growth of the error over its bound that is shown, and that which makes a `degraded` case worse.
+GREW, FAR_LARGER = 2, 10
 
 
 class Change(Struct, omit_defaults=True):
@@ -29,108 +31,197 @@ class Change(Struct, omit_defaults=True):
     after: Status | None
     detail: str = ""
     repeat: str = ""
+    reach: Reach = ""
+    waive_as: str = ""  #: The `status` of a waiver that would excuse it; empty if it needs none.
     waiver: int | None = None  #: The number of the entry that excuses it.
 
-    @property
-    def lower(self) -> bool:
-        return self.before is not None and self.after is not None and GRADES[self.after] < GRADES[self.before]
+
+def _change(kind: Kind, old: Case | None, new: Case, detail: str, waive_as: str = "") -> Change:
+    before = old.status if old else None
+    return Change(kind, new.id, new.backend, new.device, before, new.status, detail, new.repeat, new.reach, waive_as)
 
 
 class Comparison:
     def __init__(self, baseline: Run, candidate: Run, options: Options) -> None:
-        self.baseline, self.candidate, self.options = baseline, candidate, options
-        self.pairs = evidence.counterparts(baseline, candidate)
-        self.short = {new for new, old in self.pairs.items() if evidence.fewer_cards(baseline, candidate, old, new)}
+        self.old, self.new, self.options = Results(baseline), Results(candidate), options
+        self.pairs = counterparts(self.old, self.new)
         self.known = set(baseline.catalogue)
-        self.old, self.new = _index(baseline), _index(candidate)
-        #: By backend: cases that both runs measured on the same inputs, and those of them that both timed.
-        self.compared: dict[str, int] = defaultdict(int)
-        self.timed: dict[tuple[str, str], list[tuple[Case, Case]]] = defaultdict(list)
+        self.fewer_cards = {
+            after
+            for after, before in self.pairs.items()
+            if len(self.new.devices_used(after)) < len(self.old.devices_used(before))
+        }
+        self.revised_adapters = {
+            name
+            for name, info in candidate.stack.backends.items()
+            if name in baseline.stack.backends and baseline.stack.backends[name].revision != info.revision
+        }
+        self.compared = 0
+        #: By backend and card index: the rows that the baseline timed on the same card model, each with the new one.
+        self.timings: dict[tuple[str, str], list[tuple[Case, Case]]] = defaultdict(list)
+        #: By backend: the results whose speed could be compared.
+        self.timed: Counter[str] = Counter()
         self.noise: list[float] = []
-        found = (self.judge(case, model) for rows in self.new.values() for case, model in rows)
-        self.changes = [*filter(None, found), *self.slower(), *self.dropped()]
+        self.changes = [change for case in candidate.cases if case.status in GRADES for change in self.of_case(case)]
+        self.changes += [*self.of_speed(), *self.dropped()]
 
-    def earlier(self, case: Case, model: str) -> tuple[Case | None, bool]:
-        """The baseline's result on the same card, or else its best; and whether the card is the same model."""
-        rows = self.old.get((self.pairs.get(case.backend, ""), case.id))
-        if not rows:
-            return None, False
-        old, its = max(rows, key=lambda row: (row[1] == model, row[0].device == case.device, GRADES[row[0].status]))
-        return old, its == model
+    def of_case(self, new: Case) -> Iterator[Change]:
+        card = self.new.cards[new.backend][new.device]
+        old, its_card = self.old.closest(self.pairs.get(new.backend, ""), new.id, card) or (None, card)
+        if change := self.against(old, new):
+            yield change
+        elif old is None:
+            yield _change("new", None, new, _why(new))
+        elif change := self.harmless(old, new, same_card=its_card == card):
+            yield change
+        if old is None:
+            return
+        self.compared += 1
+        if old.timings and its_card.model == card.model:
+            self.timings[new.backend, new.device].append((old, new))
+        if old.kernels != new.kernels or old.origin != new.origin:
+            yield from self.of_kernels(old, new)
 
-    def judge(self, case: Case, model: str) -> Change | None:
-        old, same_model = self.earlier(case, model)
-        grade = GRADES[case.status]
-        altered = old is not None and _altered(old, case)
-        if old and not altered:
-            self.compared[case.backend] += 1
-            if same_model and speed.usable(old.timings) and speed.usable(case.timings):
-                self.timed[case.backend, case.device].append((old, case))
-        better = [c for c, its in self.new[case.backend, case.id] if its == model and GRADES[c.status] > grade]
-        detail = explain.cause(case) if case.status != "passed" else ""
-        if better:
-            detail += f" (unlike {', '.join(explain.card(each.backend, each.device) for each in better)})"
+    def against(self, old: Case | None, new: Case) -> Change | None:
+        """What speaks against approving this result."""
+        if new.status == "passed" and not new.flaky:
+            return None
+        detail = _why(new)
+        if better := self.better_siblings(new):
+            detail += f" (unlike {', '.join(better)})"
+        fall, doubt = self.fall(old, new)
         kind: Kind
-        if case.flaky:
+        if new.flaky:
             kind = "intermittent"
-        elif case.status in FAILURES:
+        elif new.status in FAILURES:
             kind = "failure"
-        elif doubt := self.doubt(old, case):
-            kind, detail = ("sibling", detail) if better else ("unjudged", f"{doubt}: {detail}")
-        elif old and not altered and grade < GRADES[old.status]:
+        elif fall is not None and not doubt:
             kind = "worse"
         elif better:
             kind = "sibling"
-        elif old is None or altered:
-            kind = "changed" if old else "new"
-        elif grade > GRADES[old.status]:
-            kind = "fixed"
-        elif old.ratio is not None and case.ratio and case.ratio >= 2 * old.ratio:
-            kind, detail = "grew", f"error / bound {explain.times(old.ratio)} to {explain.times(case.ratio)}"
+        elif doubt:
+            kind = "unjudged"
         else:
             return None
-        before = old.status if old else None
-        return Change(kind, case.id, case.backend, case.device, before, case.status, detail, case.repeat)
+        if kind in ("worse", "unjudged"):
+            detail = ": ".join(filter(None, [doubt, fall, detail]))
+        return _change(kind, old, new, detail, waive_as=new.status)
 
-    def doubt(self, old: Case | None, case: Case) -> str:
-        """Why the way the runs were made leaves it open whether the case got worse. A suite update is no reason."""
+    def better_siblings(self, case: Case) -> list[str]:
+        cards = self.new.cards[case.backend]
+        return [
+            explain.card(case.backend, device)
+            for device, other in self.new.rows[case.backend][case.id].items()
+            if cards[device].model == cards[case.device].model and GRADES[other.status] > GRADES[case.status]
+        ]
+
+    def fall(self, old: Case | None, new: Case) -> tuple[str | None, str]:
+        """How a result is worse than its statuses say, or None if it is no worse; and why these runs cannot tell."""
         if old is None:
-            skipped = case.status != "passed" and (case.id in self.known or not self.known)
-            return "the baseline did not run it" if skipped and case.backend in self.pairs else ""
-        declined = case.status == "unsupported" and GRADES[case.status] < GRADES[old.status]
-        return "the candidate used fewer cards" if declined and case.backend in self.short else ""
+            left_out = new.backend in self.pairs and (new.id in self.known or not self.known)
+            return None, "the baseline did not run it" if left_out else ""
+        if GRADES[new.status] < GRADES[old.status]:
+            if new.status == "unsupported" and new.backend in self.fewer_cards:
+                return "", "the candidate used fewer cards"
+            return "", self.revision(old, new)
+        if old.status == new.status == "degraded":
+            if old.rule != new.rule:
+                return f"it broke {old.rule} before, and now {new.rule}", self.revision(old, new)
+            if (old.ratio is None) != (new.ratio is None):
+                return None, "only one run measured its error"
+            if growth := _growth(old, new, FAR_LARGER):
+                return growth, self.revision(old, new)
+        return None, ""
 
-    def slower(self) -> Iterator[Change]:
-        for pairs in self.timed.values():
-            paces = speed.compare([(old.timings, new.timings) for old, new in pairs])
-            self.noise += [pace.noise for pace in paces]
-            for (old, new), pace in zip(pairs, paces, strict=True):
-                if pace.slower(self.options.slowdown):
-                    yield Change(
-                        "slower", new.id, new.backend, new.device, old.status, new.status, str(pace), new.repeat
-                    )
+    def revision(self, old: Case, new: Case) -> str:
+        """What was revised between the runs, so that a fall need not be the stack's doing; empty if nothing was."""
+        if _revision(old) != _revision(new):
+            return f"the case went from revision {_revision(old)} to {_revision(new)}"
+        if new.backend in self.revised_adapters:
+            return "the adapter was revised"
+        return ""
+
+    def harmless(self, old: Case, new: Case, same_card: bool) -> Change | None:
+        if GRADES[new.status] > GRADES[old.status]:
+            # Another card's pass does not show that a failure is gone.
+            return _change("fixed", old, new, _why(new)) if same_card or old.status not in FAILURES else None
+        if _revision(old) != _revision(new):
+            return _change("changed", old, new, self.revision(old, new))
+        if growth := _growth(old, new, GREW):
+            return _change("grew", old, new, growth)
+        return None
+
+    def of_kernels(self, old: Case, new: Case) -> Iterator[Change]:
+        before, after = released.kernels(old), released.kernels(new)
+        # A call that was declined or ended early has not named all of its kernels.
+        if not before or not {old.status, new.status} <= {"passed", "degraded", "failed"}:
+            return
+        detail = f"{_kernels(old)} -> {_kernels(new)}"
+        if not after:
+            if new.op and new.status == "passed" and any(before.values()):
+                yield _change("unjudged", old, new, f"the candidate names no kernel: {detail}", COMPOSED)
+        elif _more_composed(before, after) or (old.origin, new.origin) == ("own", "composed"):
+            if doubt := self.revision(old, new):
+                yield _change("unjudged", old, new, f"{doubt}: {detail}", COMPOSED)
+            else:
+                yield _change("composed", old, new, detail, COMPOSED)
+        elif before != after or old.origin not in ("", new.origin):
+            yield _change("kernel", old, new, detail)
+
+    def of_speed(self) -> Iterator[Change]:
+        for pairs in self.timings.values():
+            usable = []
+            for old, new in pairs:
+                if speed.usable(old.timings) and speed.usable(new.timings):
+                    usable.append((old, new))
+                elif new.status in ("passed", "degraded"):
+                    yield _change("untimed", old, new, "one run has too few timings", SLOWER)
+            paces = speed.compare([(old.timings, new.timings) for old, new in usable]) if usable else []
+            for (old, new), pace in zip(usable, paces, strict=True):
+                is_slower = pace.slower(self.options.slowdown)
+                if is_slower and (doubt := self.revision(old, new)):
+                    yield _change("untimed", old, new, f"{doubt}: {pace}", SLOWER)
+                elif not is_slower and pace.too_noisy(self.options.slowdown):
+                    yield _change("untimed", old, new, f"the noise is {pace.noise - 1:,.0%}", SLOWER)
+                else:
+                    self.timed[new.backend] += 1
+                    self.noise.append(pace.noise)
+                    if is_slower:
+                        yield _change("slower", old, new, str(pace), SLOWER)
 
     def dropped(self) -> Iterator[Change]:
-        """Cases that only the baseline has. Missing required ones are gaps instead."""
-        required = set(self.candidate.catalogue)
-        renamed = {old: new for new, old in self.pairs.items()}
-        for (backend, name), rows in self.old.items():
-            if backend in renamed and name not in required and (renamed[backend], name) not in self.new:
-                detail = "no longer in the suite" if name in self.known else "not part of a default run"
-                yield from (Change("dropped", name, backend, old.device, old.status, None, detail) for old, _ in rows)
+        """Cases that only the baseline has, other than those of a default run. Within the scope they are gaps too."""
+        default = set(self.new.run.catalogue)
+        for after, before in self.pairs.items():
+            for name, rows in self.old.rows[before].items():
+                if name not in default and name not in self.new.rows[after]:
+                    detail = "no longer in the suite" if name in self.known else "not part of a default run"
+                    for old in rows.values():
+                        yield Change("dropped", name, before, old.device, old.status, None, detail, reach=old.reach)
 
 
-def _altered(old: Case, new: Case) -> bool:
-    if new.status == "unsupported" != old.status:  # Cards decline shapes and dtypes, and those are in the id.
-        return False
-    return bool(old.fingerprint and new.fingerprint) and old.fingerprint != new.fingerprint
+def _why(case: Case) -> str:
+    return "" if case.status == "passed" else explain.cause(case)
 
 
-def _index(run: Run) -> dict[tuple[str, str], list[tuple[Case, str]]]:
-    """By backend and case id: each card's result and model."""
-    models = {(name, card.device): card.name for name, info in run.stack.backends.items() for card in info.cards}
-    rows: dict[tuple[str, str], list[tuple[Case, str]]] = {}
-    for case in run.cases:
-        if case.status in GRADES:
-            rows.setdefault((case.backend, case.id), []).append((case, models.get((case.backend, case.device), "")))
-    return rows
+def _revision(case: Case) -> int:
+    return case.revision or 1
+
+
+def _growth(old: Case, new: Case, factor: int) -> str:
+    """In words, if the error grew by at least this factor."""
+    if old.ratio is None or not new.ratio or new.ratio < factor * old.ratio:
+        return ""
+    return f"error / bound {explain.times(old.ratio)} to {explain.times(new.ratio)}"
+
+
+def _kernels(case: Case) -> str:
+    names = explain.kernels(case) or "none"
+    return f"{case.origin}: {names}" if case.origin else names
+
+
+def _more_composed(before: dict[str, bool], after: dict[str, bool]) -> bool:
+    """A kernel that is renamed, or replaced by one of its kind, makes no difference."""
+    first_composed = all(before.values()) and not all(after.values())
+    last_fused = any(before.values()) and not any(after.values())
+    return first_composed or last_fused or any(before.get(name) and not fused for name, fused in after.items())

@@ -3,13 +3,13 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from textwrap import indent
 
 from msgspec import structs
 
 from reports import explain, page
 from reports.signoff.compare import Change, Kind
-from reports.signoff.verdict import Verdict, rejects
+from reports.signoff.policy import COMPOSED
+from reports.signoff.verdict import Verdict, WaiverUse, rejects
 from reports.text import line, markdown, markdown_table, plural
 
 #: Rows of a list of changes that are shown at once; verdict.json has them all.
@@ -20,14 +20,18 @@ REASONS: dict[Kind, str] = {
     "intermittent": "comes and goes",
     "worse": "got worse",
     "sibling": "differs from sibling cards",
+    "composed": "became composed",
     "slower": "slower",
+    "untimed": "may be slower",
     "unjudged": "may be worse",
 }
 LISTED: dict[Kind, str] = {
     "slower": "Slower, not blocking",
+    "untimed": "Speed could not be compared",
     "grew": "Error grew twofold, not blocking",
     "fixed": "Fixed or improved",
-    "changed": "Other inputs or bound, not compared",
+    "kernel": "Other kernels, not blocking",
+    "changed": "Other inputs or bound, and no worse",
     "new": "New since the baseline",
     "dropped": "Only in the baseline",
 }
@@ -46,74 +50,104 @@ class Section:
 
 
 def headline(verdict: Verdict) -> str:
-    blocking = sum(rejects(change, verdict.options) for change in verdict.changes)
-    waived = sum(use.excused for use in verdict.waivers)
-    parts = [
-        f"{plural(blocking, 'result')} {'blocks' if blocking == 1 else 'block'} approval" if blocking else "",
-        f"{plural(len(verdict.gaps), 'gap')} in the evidence" if verdict.gaps else "",
-        f"{plural(verdict.compared, 'result')} compared",
-        f"{waived:,} waived" if waived else "",
-        "within a narrowed scope" if verdict.scope else "",
-    ]
-    return "; ".join(filter(None, parts)) + "."
+    parts = []
+    if blocking := sum(rejects(change, verdict.options) for change in verdict.changes):
+        verb = "blocks" if blocking == 1 else "block"
+        parts.append(f"{plural(blocking, 'result')} {verb} approval")
+    if composed := sum(change.kind == "composed" for change in verdict.changes):
+        parts.append(f"{composed:,} became composed")
+    if verdict.gaps:
+        parts.append(f"{plural(len(verdict.gaps), 'gap')} in the evidence")
+    parts.append(f"{plural(verdict.compared, 'result')} compared")
+    if waived := sum(use.excused for use in verdict.waivers):
+        parts.append(f"{waived:,} waived")
+    if verdict.scope:
+        parts.append("within a narrowed scope")
+    return "; ".join(parts) + "."
 
 
 def _terms(verdict: Verdict) -> str:
     options = verdict.options
-    if not verdict.timed:
-        return f"Judged on {options.date}. Speed was not compared: the runs share no timings on one card model."
-    effect = "blocks" if options.block_slowdowns else "is reported"
-    return (
-        f"Judged on {options.date}. Speed was compared for {plural(verdict.timed, 'result')}; "
-        f"a slowdown beyond both {options.slowdown:g}% and the noise (typically {verdict.noise:,}%) {effect}."
-    )
+    sentences = [f"Judged on {options.date}."]
+    if verdict.timed:
+        effect = "blocks" if options.block_slowdowns else "is reported"
+        sentences.append(
+            f"Speed was compared for {plural(verdict.timed, 'result')}; "
+            f"a slowdown beyond both {options.slowdown:g}% and the noise (typically {verdict.noise:,}%) {effect}."
+        )
+    if untimed := sum(change.kind == "untimed" for change in verdict.changes):
+        sentences.append(f"Speed could not be compared for {plural(untimed, 'result')}.")
+    elif not verdict.timed:
+        sentences.append("Speed could not be compared: the runs share no timings on one card model.")
+    return " ".join(sentences)
 
 
 def sections(verdict: Verdict) -> list[Section]:
     old, new = verdict.baseline, verdict.candidate
-    stack = [[key, old.stack.get(key, ""), new.stack.get(key, "")] for key in new.stack | old.stack]
-    runs = [["run", old.id, new.id], ["started", old.started, new.started]]
+    stack = _side_by_side(old.stack, new.stack)
+    differing = [["run", old.id, new.id], ["started", old.started, new.started]]
+    differing += [[key, before, after] for key, before, after in stack if before != after]
+    unchanged = "; ".join(f"{key} {before}" for key, before, after in stack if before and before == after)
     scope = structs.asdict(verdict.scope) if verdict.scope else {}
-    open_changes = [change for change in verdict.changes if change.waiver is None]
-    blocking = [change for change in open_changes if rejects(change, verdict.options)]
-    others = [change for change in open_changes if not rejects(change, verdict.options)]
-    waivers = [
-        [
-            f"waiver {number}",
-            f"excused {plural(use.excused, 'result')}" if use.excused else f"unused: {use.why_not}",
-            f"{use.waiver.case} {use.waiver.status} on {use.waiver.backend}, driver {use.waiver.driver}",
-            f"{use.waiver.owner}, {use.waiver.ticket}, until {use.waiver.expires}: {use.waiver.reason}",
-        ]
-        for number, use in enumerate(verdict.waivers, 1)
-    ]
+    waivers = [_waiver(number, use) for number, use in enumerate(verdict.waivers, 1)]
+    changes: dict[str, list[Change]] = defaultdict(list)
+    for change in verdict.changes:
+        changes[_heading(change, verdict)].append(change)
     found = [
-        Section("Stack changes", ["", "Baseline", "Candidate"], runs + [row for row in stack if row[1] != row[2]]),
-        _by_cause("Blocking", blocking),
+        _by_cause("Kernels that became composed", changes["composed"]),
+        Section("Stack changes", ["", "Baseline", "Candidate"], differing),
+        _by_cause("Blocking", changes["blocking"]),
         Section("Missing evidence", ["Gap"], [[gap] for gap in verdict.gaps]),
-        _by_cause("Cannot be judged", [change for change in others if change.kind == "unjudged"]),
+        _by_cause("Cannot be judged", changes["unjudged"]),
+        Section(
+            "Results, and whose kernels passed", ["", "Baseline", "Candidate"], _side_by_side(old.results, new.results)
+        ),
         Section("Scope", ["Field", "Value"], [[key, _words(value)] for key, value in scope.items() if value]),
         Section("Waivers", ["Entry", "Effect", "For", "Owner, ticket and reason"], waivers),
-        _by_cause("Waived", [change for change in verdict.changes if change.waiver]),
+        _by_cause("Waived", changes["waived"]),
         Section("Notes", ["Note"], [[note] for note in verdict.notes]),
-        *(_by_case(title, [change for change in others if change.kind == kind]) for kind, title in LISTED.items()),
-        Section("Unchanged", ["Stack"], [["; ".join(f"{key} {a}" for key, a, b in stack if a == b != "")]]),
+        *(_by_case(title, changes[kind]) for kind, title in LISTED.items()),
+        Section("Unchanged", ["Stack"], [[unchanged]]),
     ]
     return [section for section in found if section.rows]
 
 
-def _words(value: str | list[object]) -> str:
-    return value if isinstance(value, str) else "; ".join(map(str, value))
+def _heading(change: Change, verdict: Verdict) -> str:
+    """Where on the sheet a change goes. A kernel that became composed stays at the top even when it is waived."""
+    if change.waive_as == COMPOSED:
+        return "composed"
+    if change.waiver:
+        return "waived"
+    return "blocking" if rejects(change, verdict.options) else change.kind
+
+
+def _side_by_side(old: dict[str, str], new: dict[str, str]) -> list[list[str]]:
+    return [[key, old.get(key, ""), new.get(key, "")] for key in new | old]
+
+
+def _waiver(number: int, use: WaiverUse) -> list[str]:
+    waiver = use.waiver
+    effect = f"excused {plural(use.excused, 'result')}" if use.excused else f"unused: {use.why_not}"
+    pins = ", ".join(f"{key} {wanted}" for key, wanted in waiver.pins.items())
+    subject = f"{waiver.case} {waiver.status} on {waiver.backend}, {pins}"
+    account = f"{waiver.owner}, {waiver.ticket}, until {waiver.expires}: {waiver.reason}"
+    return [f"waiver {number}", effect, subject, account]
+
+
+def _words(value: object) -> str:
+    return "; ".join(map(str, value)) if isinstance(value, list) else str(value)
 
 
 def _grouped(changes: Iterable[Change], key: Callable[[Change], object]) -> list[list[Change]]:
     groups = defaultdict(list)
     for change in changes:
-        groups[key(change), change.kind, change.before, change.after, change.waiver].append(change)
+        groups[key(change), change.kind, change.before, change.after, change.reach, change.waiver].append(change)
     return list(groups.values())
 
 
 def _status(change: Change) -> str:
-    return f"{change.before or 'no result'} -> {change.after or 'no result'}"
+    status = f"{change.before or 'no result'} -> {change.after or 'no result'}"
+    return f"{status} ({change.reach})" if change.reach else status
 
 
 def _cards(group: list[Change]) -> str:
@@ -121,17 +155,22 @@ def _cards(group: list[Change]) -> str:
 
 
 def _by_cause(title: str, changes: list[Change]) -> Section:
+    groups = _grouped(changes, lambda change: change.detail)
+    groups.sort(key=lambda group: (group[0].reach == "hardening", -len(group)))
     rows = []
-    for group in sorted(_grouped(changes, lambda change: change.detail), key=len, reverse=True):
-        first, more = group[0], len({change.id for change in group}) - 1
-        why = REASONS[first.kind] + (f" (waiver {first.waiver})" if first.waiver else "")
-        cases = first.id + (f" and {more:,} more" if more else "")
+    for group in groups:
+        first = group[0]
+        why, cases = REASONS[first.kind], first.id
+        if first.waiver:
+            why += f" (waiver {first.waiver})"
+        if more := len({change.id for change in group}) - 1:
+            cases += f" and {more:,} more"
         rows.append([f"{why}: {_status(first)}", _cards(group), cases, first.detail, first.repeat])
     return Section(title, ["Why", "Cards", "Cases", "Cause", "Repeat"], rows, MOST)
 
 
 def _by_case(title: str, changes: list[Change]) -> Section:
-    groups = sorted(_grouped(changes, lambda change: change.id), key=lambda g: (not g[0].lower, g[0].after == "passed"))
+    groups = sorted(_grouped(changes, lambda change: change.id), key=lambda group: group[0].after == "passed")
     rows = [[group[0].id, _cards(group), _status(group[0]), group[0].detail] for group in groups]
     return Section(f"{title} ({len(rows):,})", ["Case", "Cards", "Status", "Detail"], rows, MOST)
 
@@ -139,16 +178,22 @@ def _by_case(title: str, changes: list[Change]) -> Section:
 def as_text(verdict: Verdict) -> str:
     parts = []
     for section in sections(verdict):
-        rows = [[line(cell, 2000) for cell in row] for row in section.rows[: section.most]]
-        if section.title == "Stack changes":
-            body = explain.aligned({key: f"{old or '-'} -> {new or '-'}" for key, old, new in rows})
-        elif section.title == "Scope":
-            body = explain.aligned({row[0]: row[1] for row in rows})
-        else:
-            body = "\n".join("\n    ".join(filter(None, ["  ".join(row[:2]), *row[2:]])) for row in rows)
-        more = f"\nand {len(section.rest):,} more in verdict.json" if section.rest else ""
-        parts.append(f"{section.title}\n{indent(body + more, '  ')}")
+        lines = [text for row in section.rows[: section.most] for text in _lines(section, row)]
+        if section.rest:
+            lines.append(f"and {len(section.rest):,} more in verdict.json")
+        parts.append("\n  ".join([section.title, *lines]))
     return "\n\n".join([*parts, _terms(verdict), f"{verdict.verdict.upper()}: {headline(verdict)}"])
+
+
+def _lines(section: Section, row: list[str]) -> list[str]:
+    """Each starts with a dash or a label, since a CI runner obeys some beginnings."""
+    cells = [line(cell, 2000) for cell in row]
+    if section.title == "Stack changes":
+        key, old, new = cells
+        return [f"- {key}: {old or '-'} -> {new or '-'}"]
+    inline = 2 if section.head[0] else 1
+    labelled = zip(section.head[inline:], cells[inline:], strict=True)
+    return [f"- {'  '.join(cells[:inline])}", *(f"    {label.lower()}: {cell}" for label, cell in labelled if cell)]
 
 
 def as_markdown(verdict: Verdict) -> str:

@@ -11,6 +11,8 @@ from msgspec import Struct
 SAMPLES = 3
 #: Standard deviations of the disagreement between cases that still count as noise.
 SIGMAS = 4
+#: Beyond this factor of noise, even a call that takes twice as long would go unseen.
+MOST_NOISE = 2.0
 
 
 class Pace(Struct):
@@ -20,6 +22,9 @@ class Pace(Struct):
 
     def slower(self, percent: float) -> bool:
         return self.after / self.before > max(1 + percent / 100, self.noise)
+
+    def too_noisy(self, percent: float) -> bool:
+        return self.noise > max(1 + percent / 100, MOST_NOISE)
 
     def __str__(self) -> str:
         change = f"{self.before * 1e3:.3g} ms to {self.after * 1e3:.3g} ms"

@@ -1,26 +1,37 @@
-"""The verdict: a pure function of two runs, the waivers, the scope and the options."""
+"""The verdict: a pure function of two runs, the waivers, the scope and the options.
 
-from collections import Counter
+The rule: every result of the baseline is matched by one that is no worse, or is excused by a waiver or the scope.
+Whatever cannot be compared is incomplete. `compare` says what is worse, and `evidence` what is missing.
+"""
+
+from collections import Counter, defaultdict
 from statistics import median
-from typing import Literal
+from typing import Literal, get_args
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
-from reports import store
+from reports import explain, released, store
 from reports.outcome import Exit
-from reports.record import FORMAT, Run
+from reports.record import FORMAT, Case, Reach, Run
 from reports.signoff import evidence
-from reports.signoff.compare import REJECTING, Change, Comparison
-from reports.signoff.policy import SLOWER, Options, Scope, Waiver
+from reports.signoff.compare import Change, Comparison, Rejecting
+from reports.signoff.policy import Options, Scope, Waiver
 from reports.text import plural
+
+#: Rises whenever the same inputs would give other bytes in a verdict or its pages. Release 0.1.0 wrote none, and is 1.
+RULES = 2
+REJECTING = frozenset(get_args(Rejecting))
+
+Word = Literal["approved", "rejected", "incomplete"]
 
 
 class Side(Struct):
-    """What one run was made on."""
+    """What one run was made on, and what came of it."""
 
     id: str
     started: str
     stack: dict[str, str]
+    results: dict[str, str] = {}  #: For each backend, its statuses and the ops that passed by each origin.
 
 
 class WaiverUse(Struct):
@@ -29,14 +40,15 @@ class WaiverUse(Struct):
     why_not: str = ""  #: Why it excused none.
 
 
-class Verdict(Struct):
+class Verdict(Struct, kw_only=True):
     format: int
-    verdict: Literal["approved", "rejected", "incomplete"]
+    rules: int = 1
+    verdict: Word
     options: Options
     scope: Scope | None
     baseline: Side
     candidate: Side
-    compared: int  #: Results that both runs have for the same inputs.
+    compared: int  #: Results that both runs have.
     timed: int  #: Those of them whose speed was compared.
     noise: int  #: Their median noise, in percent.
     gaps: list[str]
@@ -53,38 +65,34 @@ def rejects(change: Change, options: Options) -> bool:
     return blocking and change.waiver is None
 
 
+def conclude(changes: list[Change], gaps: list[str], options: Options) -> Word:
+    if any(rejects(change, options) for change in changes):
+        return "rejected"
+    return "incomplete" if gaps else "approved"
+
+
 def decide(baseline: Run, candidate: Run, waivers: list[Waiver], scope: Scope | None, options: Options) -> Verdict:
+    reaches = {case.id: case.reach for case in candidate.cases}
+    baseline, candidate = _regraded(baseline, reaches), _regraded(candidate, reaches)
     comparison = Comparison(baseline, candidate, options)
     changes = comparison.changes
     uses = _waive(changes, waivers, candidate, options)
-    gaps = evidence.gaps(baseline, candidate, scope or Scope())
-    if unjudged := sum(change.kind == "unjudged" and change.waiver is None for change in changes):
-        gaps.append(f"{plural(unjudged, 'result')} may have got worse, and these two runs cannot tell")
-    lower = [change for change in changes if change.kind == "changed" and change.lower]
-    for backend in sorted(filter((scope or Scope()).has_backend, comparison.pairs)):
-        if not comparison.compared[backend] and any(change.backend == backend for change in lower):
-            gaps.append(f"{backend}: some statuses are lower, and the runs have no case with the same inputs")
-        if options.block_slowdowns and all(name != backend for name, _ in comparison.timed):
-            gaps.append(f"{backend}: slowdowns are to block, but the runs have no timings on the same card model")
-    rejected = any(rejects(change, options) for change in changes)
+    gaps = evidence.gaps(comparison, scope or Scope()) + _doubts(comparison, scope or Scope(), options)
     before, after = _side(baseline), _side(candidate)
-    notes = []
-    if store.moment(candidate.started) < store.moment(baseline.started):
-        notes.append("the candidate is older than the baseline: check that the two are not swapped")
+    notes = [f"the candidate's own run is blocked: {blocker}" for blocker in candidate.blockers]
     if before.stack == after.stack and any(change.kind == "fixed" for change in changes):
         notes.append("cases improved although the recorded stack is the same: the fault may come back")
-    if lower:
-        notes.append(f"lower status with other inputs or another bound: {plural(len(lower), 'result')}, listed below")
     if baseline.finished is None:
-        notes.append("the baseline was cut short")
+        notes.append("the baseline had not finished")
     return Verdict(
         format=FORMAT,
-        verdict="rejected" if rejected else "incomplete" if gaps else "approved",
+        rules=RULES,
+        verdict=conclude(changes, gaps, options),
         options=options,
         scope=scope,
         baseline=before,
         candidate=after,
-        compared=sum(comparison.compared.values()),
+        compared=comparison.compared,
         timed=len(comparison.noise),
         noise=round(100 * (median(comparison.noise or [1]) - 1)),
         gaps=gaps,
@@ -94,28 +102,55 @@ def decide(baseline: Run, candidate: Run, waivers: list[Waiver], scope: Scope | 
     )
 
 
+def _regraded(run: Run, reaches: dict[str, Reach]) -> Run:
+    cases = [released.regraded(case, reaches.get(case.id, "")) for case in run.cases]
+    return structs.replace(run, cases=cases)
+
+
+def _doubts(comparison: Comparison, scope: Scope, options: Options) -> list[str]:
+    """The gaps that results leave although both runs have them."""
+    found = []
+    unwaived = Counter(change.kind for change in comparison.changes if change.waiver is None)
+    if unwaived["unjudged"]:
+        found.append(f"{plural(unwaived['unjudged'], 'result')} may have got worse, and these two runs cannot tell")
+    if not options.block_slowdowns:
+        return found
+    if unwaived["untimed"]:
+        results = plural(unwaived["untimed"], "result")
+        found.append(f"slowdowns are to block, but the speed of {results} could not be compared")
+    for backend in sorted(comparison.pairs):
+        if scope.has_backend(backend) and not comparison.timed[backend]:
+            found.append(f"{backend}: slowdowns are to block, but the runs have no usable timings on one card model")
+    return found
+
+
 def _waive(changes: list[Change], waivers: list[Waiver], candidate: Run, options: Options) -> list[WaiverUse]:
     """Mark each change with the first waiver that excuses it."""
-    drivers = {name: info.versions.get("driver", "") for name, info in candidate.stack.backends.items()}
+    versions = {name: info.versions for name, info in candidate.stack.backends.items()}
     # A clock that runs behind must not revive a waiver.
     today = max(options.date, store.moment(candidate.started).date())
-    adverse: dict[tuple[str, str], dict[str, list[Change]]] = {}
+    # By all that a waiver looks at, so that it is tried once for any number of cards.
+    adverse: dict[tuple[str, str, Reach], dict[str, list[Change]]] = defaultdict(lambda: defaultdict(list))
     for change in changes:
-        if change.kind in REJECTING or change.kind in ("slower", "unjudged"):
-            status = SLOWER if change.kind == "slower" else str(change.after)
-            adverse.setdefault((change.backend, status), {}).setdefault(change.id, []).append(change)
+        if change.waive_as:
+            adverse[change.backend, change.waive_as, change.reach][change.id].append(change)
     uses = []
     for number, waiver in enumerate(waivers, 1):
-        use = WaiverUse(waiver, why_not=f"expired on {waiver.expires}" if waiver.expires < today else "")
-        for (backend, status), by_id in adverse.items():
+        use = WaiverUse(waiver, why_not="no case needs it")
+        if waiver.expires < today:
+            use.why_not = f"expired on {waiver.expires}"
+        for (backend, status, reach), by_id in adverse.items():
             named = [change for name, group in by_id.items() if waiver.names(name, backend) for change in group]
-            if named and (obstacle := waiver.obstacle(status, drivers.get(backend, ""), today)):
+            stack = {"torch": candidate.stack.torch} | versions.get(backend, {})
+            if named and (obstacle := waiver.obstacle(status, reach, stack, today)):
                 use.why_not = obstacle
                 continue
             for change in named:
                 if change.waiver is None:
-                    change.waiver, use.excused = number, use.excused + 1
-        use.why_not = "" if use.excused else use.why_not or "no case needs it"
+                    change.waiver = number
+                    use.excused += 1
+        if use.excused:
+            use.why_not = ""
         uses.append(use)
     return uses
 
@@ -123,9 +158,26 @@ def _waive(changes: list[Change], waivers: list[Waiver], candidate: Run, options
 def _side(run: Run) -> Side:
     stack = {}
     for name, info in run.stack.backends.items():
-        cards = ", ".join(f"{count} x {model}" for model, count in Counter(card.name for card in info.cards).items())
-        stack[f"{name} cards"] = (cards or info.state) + " (simulated)" * info.simulated
+        models = Counter(card.name for card in info.cards)
+        cards = ", ".join(f"{count} x {model}" for model, count in models.items()) or info.state
+        stack[f"{name} cards"] = f"{cards} (simulated)" if info.simulated else cards
+        stack[f"{name} card ids"] = ", ".join(sorted(card.id for card in info.cards))
+        stack[f"{name} adapter revision"] = str(info.revision)
         stack |= {f"{name} {key}": version for key, version in info.versions.items()}
     stack |= {name: getattr(run.stack, name) for name in ("host", "os", "python", "torch", "suite", "revision")}
     stack |= {"depth": run.settings.depth, "seed": str(run.settings.seed), "timeout": f"{run.settings.timeout:g} s"}
-    return Side(run.id, run.started, stack)
+    return Side(run.id, run.started, stack, _results(run))
+
+
+def _results(run: Run) -> dict[str, str]:
+    by_backend: dict[str, list[Case]] = defaultdict(list)
+    for case in run.cases:
+        by_backend[case.backend].append(case)
+    found = {}
+    for backend, cases in by_backend.items():
+        found[backend] = explain.results(cases)
+        passing = {(case.origin, case.op or case.area) for case in cases if case.status == "passed"}
+        for origin in explain.ORIGINS:
+            if ops := sorted(op for its, op in passing if its == origin):
+                found[f"{backend}, {origin}"] = ", ".join(ops)
+    return found

@@ -114,13 +114,15 @@ function timeline(row, shown) {
 function entry({ case: result, run, count, cards }, place) {
   const { worst, diagnosis, timings } = result;
   const source = matrix.runs[run];
+  const kernels = Object.entries(result.kernels ?? {}).map(([name, fused]) => (fused ? name : `${name} (composed)`));
   const facts = [
     ["message", result.message], ["cause", result.cause !== result.message && result.cause],
     ["diagnosis", diagnosis && `${diagnosis.cause} [${diagnosis.id}]`], ["next step", diagnosis?.next_step],
-    ["rule", result.rule], ["worst element", worst && `[${worst.index.join(", ")}]`],
+    ["rule", result.rule], ["reach", result.reach], ["origin", result.origin],
+    ["worst element", worst && `[${worst.index.join(", ")}]`],
     ["expected", worst?.expected], ["got", worst?.got], ["bound", worst?.bound],
     ["intermittent", result.flaky && "the same call was both right and wrong"],
-    ["kernels", Object.entries(result.kernels ?? {}).map(([k, fused]) => `${k} (${fused ? "fused" : "composed"})`).join(", ")],
+    ["kernels", kernels.join(", ")],
     ["fastest call", timings && `${+(1000 * Math.min(...timings)).toPrecision(3)} ms`],
     ...Object.entries(result.notes ?? {}),
     ["cards", cards.join(", ") + (count > cards.length ? ` and ${count - cards.length} more` : "")],

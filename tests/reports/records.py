@@ -1,9 +1,13 @@
 """Made-up records, for testing what reads them."""
 
+from hashlib import sha256
+
 from msgspec import structs
 
 from reports import store
+from reports.outcome import CORE_OPS
 from reports.record import DEFAULT_AREAS, BackendInfo, CardInfo, Case, Diagnosis, Run, Settings, Stack, Worst
+from reports.signoff import bundle
 
 SWIGLU = "swiglu/values/dtype=bfloat16,width=64"
 DENSE = "attention/dense/dtype=bfloat16,keys=129"
@@ -12,7 +16,7 @@ IDS = [SWIGLU, "swiglu/values/dtype=float16,width=64", SPEED, DENSE, "attention/
 IDS += [f"{area}/basic" for area in DEFAULT_AREAS if area not in ("swiglu", "attention")]
 
 HOSTILE = '=1+1</script><img src=x onerror="window.hit=1">|[a](http://127.0.0.1:1/) `*_'
-HOSTILE += "\x1b[31m\x1b]0;t\x07\x00]]>\u202e\r\n# z"
+HOSTILE += "\x1b[31m\x1b]0;t\x07\x00]]>\u202e\r\n# z\n::error::z\n  ::stop::z ##[error]z"
 
 WAIVER = """
 [[waiver]]
@@ -55,7 +59,29 @@ def _passing(name, backend, device):
     area, dtype = name.partition("/")[0], name.partition("dtype=")[2].partition(",")[0]
     repeat = f"conformance run --backend {backend} --case '{name}'"
     case = Case(name, backend, device, area, "passed", "", op=area if dtype else "", dtype=dtype, repeat=repeat)
-    return structs.replace(case, fingerprint=f"print of {name}", ratio=0.3 if dtype else None)
+    return structs.replace(case, revision=1, reach="serving", ratio=0.3 if dtype else None)
+
+
+def core_id(area, op, dtype="bfloat16"):
+    return f"{area}/core/op={op},dtype={dtype}"
+
+
+def core_run(day=1, **options):
+    """A run that also has each core op: two core cases and one other, all on a fused kernel of the backend's own."""
+    added = {}
+    for area, op in CORE_OPS:
+        added[f"{area}/other/op={op},dtype=bfloat16"] = op, ""
+        added |= {core_id(area, op, dtype): (op, f"a call of {area}") for dtype in ("bfloat16", "float16")}
+    run = make_run(day, ids=[*IDS, *added], **options)
+    for name, (op, core) in added.items():
+        change(run, name, op=op, core=core, origin="own", kernels={f"fast_{op}": True})
+    return run
+
+
+def as_released(run):
+    """Without what release 0.1.0 did not record."""
+    run.cases = [structs.replace(case, revision=0, reach="", origin="", core="") for case in run.cases]
+    return run
 
 
 def change(run, name, device=None, **fields):
@@ -73,10 +99,19 @@ def saved(folder, *runs):
     return [folder / run.id for run in runs]
 
 
+def reseal(directory):
+    names = [name for name in bundle.NAMES if (directory / name).exists()]
+    sums = [f"{sha256((directory / name).read_bytes()).hexdigest()}  {name}\n" for name in names]
+    (directory / bundle.SUMS).write_text("".join(sums))
+
+
 def hostile_run(day=1):
     """A run with markup, a formula and escape codes in every field that a device or a user can fill."""
     run = make_run(day, driver=HOSTILE, model=HOSTILE, host=HOSTILE, backend=f"a{HOSTILE}")
     run.id, run.problems, run.answers = f"hostile-{day}", [HOSTILE], [HOSTILE]
-    text = dict.fromkeys(("id", "message", "cause", "op", "dtype", "rule", "signal", "stderr", "repeat"), HOSTILE)
+    run.blockers = [HOSTILE]
+    text = dict.fromkeys(
+        ("id", "message", "cause", "op", "dtype", "rule", "signal", "stderr", "repeat", "area"), HOSTILE
+    )
     parts = {"worst": Worst([0], HOSTILE, HOSTILE, HOSTILE), "diagnosis": Diagnosis(HOSTILE, HOSTILE, HOSTILE)}
     return change(run, DENSE, status="failed", notes={HOSTILE: HOSTILE}, kernels={HOSTILE: True}, **text, **parts)

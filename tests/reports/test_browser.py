@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from conformance.cli import main
@@ -17,6 +19,7 @@ def publish(folder, *runs):
 def lab(tmp_path):
     """Three nights of one card, the last on a bad driver, and a night of another."""
     upgraded = change(make_run(3, driver="560.1"), DENSE, "1", notes={"first bad key": "128"}, **WRONG)
+    change(upgraded, DENSE, origin="inherited", reach="hardening", kernels={"gather": False, "sdpa": True})
     other = change(make_run(3, backend="hpu", model="Card H"), IDS[1], status="unsupported", message="no float16")
     change(change(other, SWIGLU, status="degraded"), "rope/basic", status="not-run")
     return publish(tmp_path, make_run(1), make_run(2), upgraded, other)
@@ -26,10 +29,13 @@ def test_a_click_leads_to_the_failing_case_and_its_history(visit, lab):
     page = visit(lab)
     assert page.inner_text("a.cell.failed .strip") == "✓✓✗"
     assert page.inner_text("a.cell.failed time") == "2026-03-03"
+    assert page.inner_text("a.cell.failed small") == "1 failed, 1 passed (inherited)"
     page.click("a.cell.failed")
     text = page.wait_for_selector("dialog[open]").inner_text()
     for fact in (DENSE, "the last block is dropped", f"--case '{DENSE}'", "first bad key", "lab-1 cuda:1", "41.5"):
         assert fact in text
+    assert re.search(r"reach\s+hardening\s+origin\s+inherited", text)
+    assert "gather (composed), sdpa\n" in text
     assert page.locator("dialog line.change").count() == 1
     address = page.url
     page.keyboard.press("Escape")

@@ -1,12 +1,12 @@
 import json
 import shutil
-from hashlib import sha256
 
 import pytest
 
 from conformance.cli import main
 from reports.signoff import bundle
-from tests.reports.records import DENSE, WAIVER, WRONG, change, hostile_run, make_run, saved
+from reports.signoff.verdict import RULES
+from tests.reports.records import DENSE, WAIVER, WRONG, change, hostile_run, make_run, reseal, saved
 
 
 def signoff(tmp_path, candidate, *options):
@@ -26,12 +26,6 @@ def approved(tmp_path):
     assert signoff(tmp_path, failing(), "--waivers", tmp_path / "w.toml", "--scope", tmp_path / "s.toml") == 0
     shutil.rmtree(tmp_path / "runs")
     return tmp_path / "bundle"
-
-
-def reseal(directory):
-    names = [name for name in bundle.NAMES if (directory / name).exists()]
-    sums = [f"{sha256((directory / name).read_bytes()).hexdigest()}  {name}\n" for name in names]
-    (directory / bundle.SUMS).write_text("".join(sums))
 
 
 def test_a_bundle_verifies_anywhere_without_the_runs(approved, tmp_path):
@@ -86,3 +80,34 @@ def test_text_from_a_device_stays_text(tmp_path, capsys):
         text = (tmp_path / "bundle" / name).read_text()
         assert "&lt;img" in text
         assert "<img" not in text
+
+
+@pytest.mark.parametrize("name", ["more", "baseline/more"])
+def test_verify_names_an_added_link_to_a_directory(approved, tmp_path, capsys, name):
+    (approved / name).symlink_to(tmp_path)
+    assert main(["verify", str(approved)]) == 2
+    assert f"{name} was added" in capsys.readouterr().err
+
+
+def test_verify_refuses_a_file_that_lies_outside_the_bundle(approved, tmp_path):
+    (approved / bundle.VERDICT).rename(tmp_path / "outside")
+    (approved / bundle.VERDICT).symlink_to(tmp_path / "outside")
+    assert main(["verify", str(approved)]) == 2
+
+
+@pytest.mark.parametrize(("rules", "words"), [(None, "claims release 0.1.0"), (1, "claims"), (RULES + 1, "update")])
+def test_a_bundle_cannot_escape_being_derived_by_naming_other_rules(tmp_path, capsys, rules, words):
+    assert signoff(tmp_path, failing()) == 1
+    path = tmp_path / "bundle" / bundle.VERDICT
+    forged = json.loads(path.read_bytes()) | {"verdict": "approved", "changes": [], "rules": rules}
+    if rules is None:
+        del forged["rules"]
+    path.write_text(json.dumps(forged))
+    reseal(path.parent)
+    assert main(["verify", str(path.parent)]) == 2
+    assert words in capsys.readouterr().err
+
+
+def test_verify_does_not_depend_on_the_secrets_of_its_own_environment(approved, monkeypatch):
+    monkeypatch.setenv("SOME_PASSWORD", "last key block")
+    assert main(["verify", str(approved)]) == 0

@@ -29,7 +29,7 @@ def test_each_stack_has_a_column_and_the_card_has_one_history(tmp_path):
         ("driver 550.54.15", True, "2026-03-02", {"passed": 2}),
     ]
     assert [night.rows[row] for night in merged.histories[0]] == [("failed", 41.5), ("passed", 0.3), ("passed", 0.3)]
-    assert merged.columns[0].cells[row].cases[0].cards == ["lab-1 cuda:1"]
+    assert merged.columns[0].cells[row].cases[0].cards == ["lab-1 cuda:1 (id id-1)"]
 
 
 def test_a_later_pass_replaces_a_failure(tmp_path):
@@ -96,3 +96,41 @@ def test_a_run_that_was_killed_before_it_listed_its_cases_is_incomplete(tmp_path
     assert "cut short" in (tmp_path / "both/matrix.md").read_text()
     assert len(merge([tmp_path / early.id, tmp_path / make_run(1).id]).columns) == 1
     assert main(["report", *paths, *map(str, saved(tmp_path, make_run(3))), "--out", str(tmp_path / "both")]) == 0
+
+
+def with_ids(run, *ids):
+    for card, card_id in zip(run.stack.backends["cuda"].cards, ids, strict=True):
+        card.id = card_id
+    return run
+
+
+def test_a_healthy_card_at_the_same_index_hides_no_failure(tmp_path):
+    sick, healthy = with_ids(change(make_run(1, cards=1), DENSE, **WRONG), "5"), with_ids(make_run(2, cards=1), "7")
+    (cell,) = cells(tmp_path, sick, healthy)
+    assert (cell.counts, cell.cases[0].cards) == ({"passed": 1, "failed": 1}, ["lab-1 cuda:0 (id 5)"])
+    (cell,) = cells(tmp_path, sick, healthy, with_ids(make_run(3), "7", "5"))
+    assert cell.counts == {"passed": 2}
+
+
+def test_a_healthy_card_at_the_same_index_hides_no_gap(tmp_path):
+    declining = with_ids(change(make_run(1, cards=1), DENSE, status="unsupported"), "5")
+    assert merge(saved(tmp_path, declining, with_ids(make_run(2, cards=1), "7"))).exit_status() == 3
+
+
+def test_cards_that_share_an_id_do_not_hide_each_other(tmp_path):
+    (cell,) = cells(tmp_path, with_ids(change(make_run(), DENSE, "1", **WRONG), "unknown", "unknown"))
+    assert cell.counts == {"passed": 1, "failed": 1}
+
+
+def test_a_model_stays_blocked_until_its_cases_run_again(tmp_path):
+    def with_model(day):
+        run = make_run(day, ids=[*IDS, "model/rank_rope"])
+        run.catalogue.pop()
+        return run
+
+    blocked = change(with_model(1), "model/rank_rope", status="unsupported")
+    blocked.blockers = ["M on cuda: blocked by rope"]
+    paths = saved(tmp_path, blocked, make_run(2), with_model(3))
+    assert main(["report", *map(str, paths[:2]), "--out", str(tmp_path / "out")]) == 1
+    assert "Blocked: M on cuda: blocked by rope" in (tmp_path / "out/matrix.md").read_text()
+    assert merge(paths).exit_status() == 0

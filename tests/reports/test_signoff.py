@@ -8,7 +8,7 @@ from reports.record import FAILURES, STATUSES, BackendInfo
 from reports.signoff import sheet, speed
 from reports.signoff.policy import Options, Scope
 from reports.signoff.verdict import decide
-from tests.reports.records import DENSE, IDS, SPEED, SWIGLU, WRONG, change, make_run
+from tests.reports.records import DENSE, IDS, SPEED, SWIGLU, WRONG, as_released, change, core_id, core_run, make_run
 
 TODAY = date(2026, 3, 10)
 
@@ -104,10 +104,15 @@ SHORTCUTS = {
     "interrupted": (lambda old, new: new.problems.append("interrupted"), "interrupted"),
     "no catalogue": (both(lambda run: run.catalogue.clear()), "does not list the cases"),
     "area left out of the catalogue": (both(lambda run: shrink(run, lambda name: "rope" not in name)), "area rope"),
-    "smaller catalogue": (lambda old, new: shrink(new, lambda name: name != SPEED), "no newer"),
-    "older suite": (
-        lambda old, new: [shrink(new, lambda name: name != SPEED), setattr(new.stack, "suite", "0.0.9")],
-        "no newer",
+    "smaller catalogue": (lambda old, new: shrink(new, lambda name: name != SPEED), "is smaller"),
+    "older candidate": (lambda old, new: setattr(new, "started", "2026-02-01T00:00:00Z"), "older than the baseline"),
+    "another card model": (
+        lambda old, new: [setattr(card, "name", "Card Y") for card in new.stack.backends["cuda"].cards],
+        "ran on Card X and the candidate on Card Y",
+    ),
+    "smaller catalogue of a newer suite": (
+        lambda old, new: [shrink(new, lambda name: name != SPEED), setattr(new.stack, "suite", "9.0")],
+        "is smaller",
     ),
     "backend left out": (lambda old, new: add_backend(old), "no result for the backend hpu"),
     "backend without a baseline": (lambda old, new: add_backend(new), "hpu: the two runs have no results"),
@@ -154,16 +159,97 @@ def test_a_thin_baseline_cannot_hide_a_worsening(old, new):
     assert outcome(old, change(new, DENSE, status="degraded")) == ("incomplete", "unjudged")
 
 
-def test_a_baseline_with_no_case_in_common_cannot_hide_a_worsening(old, new):
-    for name in IDS:
-        change(old, name, fingerprint="other")
-    assert outcome(old, new) == ("approved", "changed")
-    assert outcome(old, change(new, DENSE, status="degraded")) == ("incomplete", "changed")
+DEGRADED = {"status": "degraded", "rule": "precision.float32", "ratio": 439.0}
+FALLS = {
+    "a lower status": ({}, DEGRADED),
+    "a refusal": ({}, {"status": "unsupported"}),
+    "another rule": (DEGRADED, DEGRADED | {"rule": "range.nan"}),
+    "ten times the error": (DEGRADED, DEGRADED | {"ratio": 4390.0}),
+    "a composed kernel": ({"kernels": {"flash": True}}, {"kernels": {"matmul, softmax": False}}),
+    "its last fused part": ({"kernels": {"gather": False, "sdpa": True}}, {"kernels": {"gather": False, "bmm": False}}),
+    "a composed origin": ({"kernels": {"a": True}, "origin": "own"}, {"kernels": {"a": True}, "origin": "composed"}),
+}
 
 
-@pytest.mark.parametrize("fingerprint", ["", "other"])
-def test_becoming_unsupported_is_worse_whatever_the_fingerprint(old, new, fingerprint):
-    assert outcome(old, change(new, SWIGLU, status="unsupported", fingerprint=fingerprint)) == ("rejected", "worse")
+@pytest.mark.parametrize("name", FALLS)
+def test_a_fall_rejects_and_across_a_revision_is_incomplete(old, new, name):
+    before, after = FALLS[name]
+    change(old, SWIGLU, **before)
+    assert judge(old, change(new, SWIGLU, **after)).verdict == "rejected"
+    assert judge(old, change(new, SWIGLU, fingerprint="any")).verdict == "rejected"
+    assert judge(old, change(new, SWIGLU, revision=2)).verdict == "incomplete"
+    change(new, SWIGLU, revision=1).stack.backends["cuda"].revision = 2
+    assert outcome(old, new) == ("incomplete", "unjudged")
+    assert judge(old, change(new, SWIGLU, status="failed")).verdict == "rejected"
+
+
+def test_less_than_ten_times_the_error_and_another_fused_kernel_are_only_shown(old, new):
+    change(old, SWIGLU, **DEGRADED, kernels={"flash2": True})
+    change(new, SWIGLU, **DEGRADED | {"ratio": 4389.0}, kernels={"flash3": True})
+    assert outcome(old, new) == ("approved", "grew", "kernel")
+
+
+def test_composed_kernels_lead_the_sheet_and_each_origin_is_named():
+    new = change(core_run(2), core_id("rope", "rope"), kernels={"mul, cat": False}, origin="inherited")
+    verdict = judge(core_run(1), new)
+    assert sheet.sections(verdict)[0].title == "Kernels that became composed"
+    assert verdict.candidate.results["cuda, inherited"] == "rope"
+    for render in (sheet.as_text, sheet.as_markdown, sheet.as_html):
+        for words in ("2 became composed", "inherited: mul, cat (composed)", "52 own, 2 inherited", "(serving)"):
+            assert words in render(verdict)
+
+
+@pytest.mark.parametrize("age", [as_released, lambda run: run])
+def test_two_runs_that_decline_a_core_op_are_not_approved(age):
+    old, new = (age(core_run(day)) for day in (1, 2))
+    for case in old.cases + new.cases:
+        if case.op == "rms_norm":
+            case.status = "unsupported"
+    verdict = judge(old, new)
+    assert verdict.verdict == "incomplete"
+    assert "rms_norm" in verdict.gaps[0]
+    assert "6 unsupported" in sheet.as_text(verdict)
+
+
+@pytest.mark.parametrize("status", ["passed", "failed", "unsupported"])
+def test_a_case_beyond_the_default_run_must_be_repeated_or_excluded(new, status):
+    old = change(make_run(1, ids=[*IDS, "model/rank_rope"]), "model/rank_rope", status=status)
+    old.catalogue.pop()
+    assert "cuda:0: the candidate is missing model/rank_rope" in judge(old, new).gaps
+    assert outcome(old, new, Scope(exclude=["model/rank_*"])) == ("approved", "dropped")
+
+
+def test_a_scope_can_admit_a_rollback_or_another_card_model(old, new):
+    assert outcome(new, old, Scope(other_cards=True)) == ("incomplete",)
+    assert outcome(new, old, Scope(older_candidate=True)) == ("approved",)
+    other = make_run(2, model="Card Y")
+    assert outcome(old, other, Scope(older_candidate=True)) == ("incomplete",)
+    assert outcome(old, other, Scope(other_cards=True)) == ("approved",)
+
+
+def test_a_card_is_compared_with_itself_at_any_index(old, new):
+    first, second = new.stack.backends["cuda"].cards
+    first.id, second.id = second.id, first.id
+    change(old, SWIGLU, "0", **DEGRADED)
+    change(old, SWIGLU, "1", **DEGRADED | {"ratio": 2.0})
+    change(new, SWIGLU, "1", **DEGRADED)
+    assert outcome(old, change(new, SWIGLU, "0", **DEGRADED | {"ratio": 2.0})) == ("approved",)
+    assert outcome(old, change(new, SWIGLU, "0", **DEGRADED)) == ("rejected", "worse")
+
+
+def test_another_card_stands_in_for_a_healthy_one_only(old, new):
+    new.stack.backends["cuda"].cards[0].id = "spare"
+    assert outcome(old, new) == ("approved",)
+    change(old, DENSE, "0", **WRONG)
+    (gap,) = judge(old, new).gaps
+    assert "id id-0 failed in the baseline" in gap
+    assert outcome(old, new, Scope(other_cards=True)) == ("approved",)
+
+
+def test_a_blocked_model_is_noted_and_is_no_regression(old, new):
+    new.blockers = ["M on cuda: blocked by rope"]
+    assert outcome(old, new) == ("approved",)
+    assert "blocked by rope" in sheet.as_text(judge(old, new))
 
 
 def test_selecting_fewer_cards_is_not_blamed_on_the_driver(old, new):
@@ -172,11 +258,11 @@ def test_selecting_fewer_cards_is_not_blamed_on_the_driver(old, new):
 
 
 def test_a_baseline_outlives_a_suite_update(old):
-    new = make_run(2, ids=[name for name in IDS if name != SPEED] + ["rope/added"])
+    new = make_run(2, ids=[*IDS, "rope/added"])
     new.stack.revision = "def456"
-    change(change(new, "rope/added", status="degraded"), DENSE, fingerprint="tighter", status="degraded")
-    assert outcome(old, new) == ("approved", "changed", "dropped", "new")
-    assert all(name in sheet.as_markdown(judge(old, new)) for name in ("rope/added", DENSE, SPEED))
+    change(change(new, "rope/added", status="degraded"), DENSE, revision=2)
+    assert outcome(old, new) == ("approved", "changed", "new")
+    assert all(name in sheet.as_markdown(judge(old, new)) for name in ("rope/added", DENSE))
     assert judge(old, change(new, "rope/added", status="failed")).verdict == "rejected"
 
 
@@ -234,8 +320,17 @@ def test_a_slowdown_is_reported_and_blocks_on_request(old, new):
 def test_speed_is_not_compared_across_card_models(old):
     change(old, SPEED, timings=timings(1e-3))
     new = change(make_run(2, model="Card Y"), SPEED, timings=timings(5e-3))
-    assert outcome(old, new) == ("approved",)
-    assert outcome(old, new, block_slowdowns=True) == ("incomplete",)
+    assert outcome(old, new, Scope(other_cards=True)) == ("approved",)
+    assert outcome(old, new, Scope(other_cards=True), block_slowdowns=True) == ("incomplete",)
+
+
+@pytest.mark.parametrize("samples", [timings(1e-3, jitter=115), [1e-3], []], ids=["noisy", "few", "none"])
+def test_speed_that_cannot_be_compared_is_said_so(old, new, samples):
+    change(old, SPEED, timings=timings(1e-3))
+    change(new, SPEED, timings=samples)
+    assert outcome(old, new) == ("approved", "untimed")
+    assert "Speed could not be compared for 2 results" in sheet.as_text(judge(old, new))
+    assert outcome(old, new, block_slowdowns=True) == ("incomplete", "untimed")
 
 
 def test_noise_between_runs_does_not_trip_and_does_not_hide_a_real_slowdown():

@@ -9,6 +9,7 @@ import pytest
 
 from conformance.cli import main
 from reports import journal, schema, store
+from reports.outcome import gaps
 from tests.reports.records import DENSE, WRONG, change, make_run, saved
 
 GOOD = msgspec.json.encode(make_run())
@@ -137,3 +138,20 @@ def test_the_schema_accepts_a_record_and_refuses_what_the_reader_refuses():
     jsonschema.validate(json.loads(msgspec.json.encode(change(make_run(), DENSE, **WRONG))), published)
     for bad in (edited(format=2), GOOD.replace(b'"format":1,', b""), GOOD.replace(b'"passed"', b'"fine"')):
         assert not jsonschema.Draft202012Validator(published).is_valid(json.loads(bad))
+
+
+def test_a_run_is_still_going_only_while_its_journal_is_held(tmp_path, capsys):
+    directory = killed(tmp_path / "run")
+    with journal.hold(directory):
+        assert main(["report", str(directory), "--out", str(directory)]) == 3
+        said = capsys.readouterr().out
+        assert "still going" in said
+        assert "cut short" not in said
+    assert gaps(store.load(directory))[0] == "the run was cut short"
+
+
+def test_a_huge_journal_is_refused_unread(tmp_path, capsys):
+    with (tmp_path / journal.JOURNAL).open("wb") as file:
+        file.truncate(5 << 30)
+    assert main(["report", str(tmp_path), "--out", str(tmp_path / "out")]) == 2
+    assert "larger than the limit" in capsys.readouterr().err

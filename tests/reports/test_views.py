@@ -9,9 +9,10 @@ import pytest
 from allure_commons import model2
 from allure_commons.logger import AllureFileLogger
 
-from reports import allure, terminal, views
+from reports import allure, explain, terminal, views
+from reports.outcome import exit_status
 from reports.record import STATUSES, BackendInfo
-from tests.reports.records import DENSE, HOSTILE, IDS, SWIGLU, WRONG, change, hostile_run, make_run, saved
+from tests.reports.records import DENSE, HOSTILE, IDS, SWIGLU, WRONG, as_released, change, hostile_run, make_run, saved
 
 
 def allure_results(directory):
@@ -145,3 +146,59 @@ assert main(["verify", "{tmp_path}/bundle"]) == 0
 assert not {{"torch", "numpy", "backends"}} & set(sys.modules)
 """
     assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0
+
+
+def test_the_summary_leads_with_what_breaks_serving():
+    run = change(make_run(), SWIGLU, "0", **WRONG)
+    change(run, DENSE, status="crashed", reach="hardening", cause="a worse and commoner fault")
+    text = terminal.summary(run)
+    serving, hardening = text.split("Failures in hardening cases")
+    assert serving.startswith("Failures that break serving")
+    assert (SWIGLU in serving, DENSE in serving, DENSE in hardening) == (True, False, True)
+    assert re.search("reach +hardening", hardening)
+
+
+def test_every_view_shows_the_reach_of_a_failure(tmp_path):
+    views.write_run(change(make_run(), DENSE, reach="hardening", **WRONG), tmp_path)
+    for name in ("matrix.md", "matrix.csv", "matrix.json", "junit.xml"):
+        assert "hardening" in (tmp_path / name).read_text()
+    tagged = [each for each in allure_results(tmp_path) if {"name": "tag", "value": "hardening"} in each["labels"]]
+    assert [each["name"] for each in tagged] == [DENSE, DENSE]
+
+
+def test_every_view_says_whose_kernel_passed(tmp_path):
+    run = change(change(make_run(cards=1), SWIGLU, origin="own"), IDS[2], origin="inherited")
+    views.write_run(change(run, IDS[1], origin="composed"), tmp_path)
+    assert "3 passed (1 own, 1 composed, 1 inherited)" in terminal.summary(run)
+    for name in ("matrix.md", "matrix.html"):
+        assert "2 passed (1 own, 1 inherited)" in (tmp_path / name).read_text()
+        assert "1 passed (composed)" in (tmp_path / name).read_text()
+    head, *rows = csv.reader((tmp_path / "matrix.csv").open())
+    assert head[-6:] == ["error_over_bound", "cause", "reach", "own", "composed", "inherited"]
+    assert [row[-3:] for row in rows if row[0] == "swiglu"] == [["1", "0", "1"], ["0", "1", "0"]]
+    cells = json.loads((tmp_path / "matrix.json").read_bytes())["columns"][0]["cells"]
+    assert {"own": 1, "inherited": 1} in [cell["origins"] for cell in cells]
+    junit = ElementTree.parse(tmp_path / "junit.xml")
+    assert junit.findtext(f".//testcase[@name='{IDS[2]}']/system-out") == "reach: serving, origin: inherited"
+    (result,) = [each for each in allure_results(tmp_path) if each["name"] == IDS[2]]
+    assert {"name": "tag", "value": "inherited"} in result["labels"]
+
+
+def test_only_composed_kernels_are_marked():
+    run = change(make_run(), SWIGLU, kernels={"Acme.swiglu": True, "silu, mul": False})
+    assert explain.kernels(run.cases[0]) == "Acme.swiglu, silu, mul (composed)"
+    as_released(run)
+    assert explain.kernels(change(run, SWIGLU, kernels={"Acme.swiglu": False}).cases[0]) == "Acme.swiglu"
+    assert explain.kernels(change(run, SWIGLU, kernels={"Acme.swiglu": False, "act": True}).cases[0]) == "act"
+
+
+def test_a_blocked_model_is_red_in_every_view(tmp_path):
+    run = make_run()
+    run.blockers = ["M on cuda: blocked by rope"]
+    views.write_run(run, tmp_path)
+    assert exit_status(run) == 1
+    assert terminal.summary(run).startswith("Blocked: M on cuda: blocked by rope")
+    assert terminal.verdict(run).startswith("DOES NOT CONFORM")
+    assert ElementTree.parse(tmp_path / "junit.xml").find(".//failure").get("message") == run.blockers[0]
+    for name in ("matrix.md", "matrix.html", "allure-results/run-globals.json"):
+        assert "Blocked: M on cuda: blocked by rope" in (tmp_path / name).read_text()

@@ -1,20 +1,23 @@
 import re
+import time
 from datetime import date
 from pathlib import Path
 
 import pytest
 
 from reports.outcome import UsageError
+from reports.record import STACK_KEYS
 from reports.signoff import policy, sheet
 from reports.signoff.verdict import decide
-from tests.reports.records import DENSE, SPEED, WAIVER, WRONG, change, make_run
+from tests.reports.records import DENSE, SPEED, WAIVER, WRONG, change, core_id, core_run, make_run
 
 PATH = Path("waivers.toml")
 
 
-def judge(text, today=date(2026, 3, 10), candidate=None):
+def judge(text, today=date(2026, 3, 10), candidate=None, baseline=None):
     candidate = candidate or change(make_run(2, driver="560.28.03"), DENSE, **WRONG)
-    return decide(make_run(1), candidate, policy.parse_waivers(text.encode(), PATH), None, policy.Options(today))
+    waivers = policy.parse_waivers(text.encode(), PATH)
+    return decide(baseline or make_run(1), candidate, waivers, None, policy.Options(today))
 
 
 def edit(field, value):
@@ -63,8 +66,14 @@ def test_a_slowdown_can_be_waived():
 
 @pytest.mark.parametrize(
     "text",
-    [WAIVER.replace("\n", "\r\n"), WAIVER.upper(), edit("expires", '"2099-01-01"'), edit("backend", '" cuda "')],
-    ids=["crlf", "upper case", "quoted date", "padded"],
+    [
+        "\ufeff" + WAIVER,
+        WAIVER.replace("\n", "\r\n"),
+        WAIVER.upper(),
+        edit("expires", '"2099-01-01"'),
+        edit("backend", '" cuda "'),
+    ],
+    ids=["bom", "crlf", "upper case", "quoted date", "padded"],
 )
 def test_a_waiver_as_people_type_it(text):
     assert judge(text).verdict == "approved"
@@ -85,8 +94,10 @@ def test_a_waiver_as_people_type_it(text):
         (edit("reason", "no quotes"), "in waiver 2: reason = no quotes"),
         (WAIVER.replace("expires", "expiry"), "waiver 2: unknown field `expiry`"),
         (WAIVER.replace("[[waiver]]", "[[waivers]]"), "found `waivers`"),
+        (edit("driver", None), "waiver 2: `driver` is missing"),
+        (WAIVER + 'kernels = ">= nine"', "waiver 2: `kernels`"),
     ],
-    ids=range(12),
+    ids=range(14),
 )
 def test_a_mistake_names_its_entry_and_field(text, words):
     with pytest.raises(UsageError, match=re.escape(words)):
@@ -121,3 +132,89 @@ def test_driver_ranges(driver, wanted, expected):
 def test_a_mistake_in_a_scope_names_its_field(text, words):
     with pytest.raises(UsageError, match=words):
         policy.parse_scope(text.encode(), PATH)
+
+
+@pytest.mark.parametrize("key", STACK_KEYS)
+def test_a_waiver_can_pin_any_version_and_ends_with_its_upgrade(key):
+    text = edit("driver", None) + f'{key} = ">=2.8,<2.9"'
+    candidate = change(make_run(2), DENSE, **WRONG)
+    for version, verdict in (("2.8.3", "approved"), ("2.9.0", "rejected")):
+        candidate.stack.backends["cuda"].versions[key] = version
+        assert judge(text, candidate=candidate).verdict == verdict
+    assert judge(text, candidate=candidate).waivers[0].why_not == f"{key} 2.9.0 is outside >=2.8,<2.9"
+
+
+def test_every_pin_must_hold():
+    assert judge(WAIVER + 'kernels = "*"').verdict == "approved"
+    assert judge(WAIVER + 'kernels = "2.8"').waivers[0].why_not == "kernels (not recorded) is outside 2.8"
+
+
+@pytest.mark.parametrize(
+    ("version", "wanted", "expected"),
+    [
+        ("cuDNN 9.1.0", ">=9,<9.2", True),
+        ("cuDNN 9.2.0", "9.1.*", False),
+        ("cuDNN 9.1.0", "cudnn 9.1.*", True),
+        ("2.13.0+cpu", "2.13", True),
+        ("2.13.0+cpu", "2.13.0+cu128", False),
+        ("lazy", "LAZY", True),
+        ("eager", "lazy", False),
+    ],
+)
+def test_versions_that_are_words_or_have_a_name(version, wanted, expected):
+    assert policy.fits("kernels", version, wanted) is expected
+
+
+def anything(status):
+    return re.sub(r"^(case|backend|driver) = .*", r'\1 = "*"', edit("status", f'"{status}"'), flags=re.M)
+
+
+def test_no_waiver_stands_in_for_a_working_core_op():
+    candidate = change(core_run(2), core_id("rope", "rope"), **WRONG)
+    assert judge(anything("failed"), candidate=candidate, baseline=core_run()).verdict == "approved"
+    change(candidate, core_id("rope", "rope", "float16"), "1", **WRONG)
+    verdict = judge(anything("failed"), candidate=candidate, baseline=core_run())
+    assert (verdict.verdict, verdict.gaps) == ("incomplete", ["cuda:1: these core ops have no unwaived pass: rope"])
+
+
+@pytest.mark.parametrize("revision", [1, 2])
+def test_a_composed_kernel_takes_a_waiver_of_its_own(revision):
+    candidate = core_run(2)
+    for case in candidate.cases:
+        case.kernels, case.revision = dict.fromkeys(case.kernels, False), revision
+    assert judge(anything("degraded"), candidate=candidate, baseline=core_run()).verdict != "approved"
+    verdict = judge(anything("composed"), candidate=candidate, baseline=core_run())
+    assert verdict.verdict == "approved"
+    assert sheet.as_text(verdict).startswith("Kernels that became composed")
+
+
+def test_a_fall_across_a_revision_can_be_waived():
+    candidate = change(make_run(2), DENSE, status="degraded", revision=2)
+    assert judge(anything("degraded"), candidate=candidate).verdict == "approved"
+
+
+@pytest.mark.parametrize(("reach", "verdict"), [("hardening", "approved"), ("serving", "rejected")])
+def test_a_waiver_for_an_error_still_holds_when_that_is_a_clean_refusal(reach, verdict):
+    candidate = change(make_run(2), "rope/basic", status="unsupported", reach=reach)
+    assert judge(anything("error"), candidate=candidate).verdict == verdict
+
+
+@pytest.mark.parametrize("parse", [policy.parse_waivers, policy.parse_scope])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "a." * 40_000 + "a = 1",
+        "[" + '"a" . ' * 40_000 + "a]",
+        "x = {" + "'a'." * 40_000 + "a = 1}",
+        "areas = " + "[" * 100_000,
+        "devices = [0x" + "f" * 100_000 + "]",
+        "devices = [" + "9" * 100_000 + "]",
+        "".join(f"k{number} = 1\n" for number in range(60_000)) + "K1 = 1",
+    ],
+    ids=range(7),
+)
+def test_a_pathological_file_is_refused_at_once(parse, text):
+    start = time.process_time()
+    with pytest.raises(UsageError):
+        parse(text.encode(), PATH)
+    assert time.process_time() - start < 3

@@ -1,0 +1,49 @@
+"""What the rows of release 0.1.0 mean today. They have no revision, reach, origin or core mark."""
+
+import re
+
+from msgspec import structs
+
+from reports.record import Case, Reach, Status
+
+#: Starts the message of a row that was only `degraded` although the device raised.
+RAISED = "the device raised "
+#: Those rows do not say whether the device still worked after an error, so its words must tell.
+_DEVICE_FAULT = re.compile(
+    r"illegal (memory )?(access|address|instruction)|misaligned address|device-side assert|launch failure"
+    r"|(CUDA|HIP|ECC|aicore|vector core) (error|exception)|synStatus|device (is )?lost",
+    re.IGNORECASE,
+)
+#: Every overriding method was listed as a composed kernel, under its qualified name.
+_METHOD = re.compile(r"_?[A-Z]\w+\.[\w.<>]+|.*<locals>.*")
+
+
+def is_old(case: Case) -> bool:
+    return case.revision == 0
+
+
+def kernels(case: Case) -> dict[str, bool]:
+    """A row's kernels as they are recorded now: an override is listed only if no kernel is, and not as composed."""
+    if not is_old(case):
+        return case.kernels
+    named = {name: fused for name, fused in case.kernels.items() if fused or not _METHOD.fullmatch(name)}
+    return named or dict.fromkeys(case.kernels, True)
+
+
+def regraded(case: Case, reach: Reach) -> Case:
+    """The row with the status that it would get today, given its case's reach."""
+    if case.status not in ("degraded", "error") or not is_old(case):
+        return case
+    return structs.replace(case, status=_status(case, reach))
+
+
+def _status(case: Case, reach: Reach) -> Status:
+    forgiven = case.status == "degraded" and case.message.startswith(RAISED)
+    any_layout = case.status == "degraded" and case.rule == "layout.any"
+    if case.status != "error" and not forgiven:
+        return "failed" if any_layout else case.status
+    if _DEVICE_FAULT.search(case.message):
+        return "error"
+    if forgiven and not any_layout:  # A clean refusal where only a SHOULD is tested.
+        return "degraded"
+    return "unsupported" if reach == "hardening" else "error"
