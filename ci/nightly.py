@@ -21,9 +21,9 @@ from conformance.cli import Parser
 from conformance.harness.runtime import DIE_WITH_PARENT
 from reports import store, views
 from reports.merge import merge
-from reports.outcome import Exit, UsageError, exit_status, gaps
+from reports.outcome import Exit, UsageError, exit_status, gaps, users_paths
 from reports.signoff import bundle
-from reports.text import markdown
+from reports.text import line, markdown
 
 CONFORMANCE = [sys.executable, "-m", "conformance"]
 #: A directory, because every user can lock one and a pod can mount one.
@@ -127,20 +127,35 @@ def examine(args: argparse.Namespace, night: Path) -> dict[str, Exit]:
         status = steps.run(
             "run", *backends, "--all-modes", "--require", "--out", run, *args.rest, log=night / "run.log"
         )
+    # Python too exits with 1 when it cannot start or crashes, so a step's verdict counts only if its files bear it out.
     if not readable(run):
-        return found | {"run": status or Exit.INCOMPLETE}
+        return found | {"run": Exit.USAGE if status == Exit.USAGE else Exit.INCOMPLETE}
+    record = store.load(run)
+    if status == Exit.FAILED and exit_status(record) != Exit.FAILED:
+        status = Exit.INCOMPLETE
     if not (run / store.RESULTS).exists():
-        views.write_run(store.load(run), run)
+        views.write_run(record, run)
     if not (baseline.is_symlink() or baseline.exists()):
         print(f"nightly: no baseline to sign off against; to make this night one: promote --state {args.state}")
         return found | {"run": status, "sign-off, which has no baseline yet": Exit.INCOMPLETE}
     # From here the sign-off speaks for the run, since a waiver may excuse its failures.
-    words: list[str | Path] = ["--baseline", baseline.resolve(), "--candidate", run, "--out", night / "signoff"]
-    words += [f"--{name}={path}" for name in ("waivers", "scope") if (path := args.state / f"{name}.toml").exists()]
-    words += ["--block-slowdowns"] * args.block_slowdowns + [f"--slowdown={args.slowdown}"] * (
-        args.slowdown is not None
-    )
-    return found | {"sign-off": steps.run("signoff", *words, log=night / "signoff.log")}
+    return found | {"sign-off": sign_off(args, steps, night)}
+
+
+def sign_off(args: argparse.Namespace, steps: Steps, night: Path) -> Exit:
+    baseline, out = (args.state / "baseline").resolve(), night / "signoff"
+    words: list[str | Path] = ["--baseline", baseline, "--candidate", night / "run", "--out", out]
+    for name in ("waivers", "scope"):
+        if (path := args.state / f"{name}.toml").exists():
+            words.append(f"--{name}={path}")
+    if args.block_slowdowns:
+        words.append("--block-slowdowns")
+    if args.slowdown is not None:
+        words.append(f"--slowdown={args.slowdown}")
+    status = steps.run("signoff", *words, log=night / "signoff.log")
+    if status == Exit.FAILED and not (out / bundle.SUMS).exists():
+        return Exit.INCOMPLETE
+    return status
 
 
 def export(night: Path, matrix_folder: Path, out: Path) -> None:
@@ -152,6 +167,13 @@ def export(night: Path, matrix_folder: Path, out: Path) -> None:
     shutil.copytree(night, out, dirs_exist_ok=True, ignore=shutil.ignore_patterns("allure-results"))
     if matrix_folder.exists():
         shutil.copytree(matrix_folder, out / "matrix", dirs_exist_ok=True)
+
+
+def summary(night: Path, status: Exit, found: dict[str, Exit]) -> str:
+    lines = [f"# Night of {night.name}: {WORDS[status]}\n"]
+    lines += [f"- {markdown(step)}: exit status {int(code)}" for step, code in found.items()]
+    pages = [night / "signoff/signoff.md", night / "run/matrix.md"]
+    return "\n\n".join(["\n".join(lines), *(page.read_text("utf-8") for page in pages if page.exists())])
 
 
 def run_night(args: argparse.Namespace) -> Exit:
@@ -170,12 +192,7 @@ def run_night(args: argparse.Namespace) -> Exit:
         if runs := [run for run in runs if store.holds_run(run) and readable(run)]:
             views.write_matrix(merge(runs), args.state / "matrix")
         status = min(found.values(), key=list(WORDS).index)
-        lines = [f"# Night of {night.name}: {WORDS[status]}\n"]
-        lines += [f"- {markdown(step)}: exit status {int(code)}" for step, code in found.items()]
-        pages = [
-            page.read_text("utf-8") for page in (night / "signoff/signoff.md", night / "run/matrix.md") if page.exists()
-        ]
-        store.write(night / "summary.md", "\n\n".join(["\n".join(lines), *pages]))
+        store.write(night / "summary.md", summary(night, status, found))
         if args.export:
             export(night, args.state / "matrix", args.export)
     print(f"nightly: {WORDS[status]}: {night / 'summary.md'}")
@@ -190,13 +207,12 @@ def promote(args: argparse.Namespace) -> Exit:
     is_night = (source / "run").is_dir()
     run = store.load(source / "run" if is_night else source)
     if missing := gaps(run):
-        raise UsageError(f"{source} cannot be a baseline: {'; '.join(missing)}")
+        raise UsageError(line(f"{source} cannot be a baseline: {'; '.join(missing)}", 2000))
     signed = (source / "signoff").is_dir()
     verdict = bundle.verify(source / "signoff").exit_status() if signed else exit_status(run)
     if verdict == Exit.FAILED and not args.force:
-        raise UsageError(
-            f"{source} {'was rejected' if signed else 'has failures'}: waive them, or promote with --force"
-        )
+        fault = "was rejected" if signed else "has failures"
+        raise UsageError(f"{source} {fault}: waive them, or promote with --force")
     if verdict == Exit.INCOMPLETE and not args.force:
         raise UsageError(f"the sign-off of {source} is incomplete: read it, then promote with --force")
     if is_night and not signed and (args.state / "baseline").is_symlink() and not args.force:
@@ -205,7 +221,7 @@ def promote(args: argparse.Namespace) -> Exit:
     target = args.state / "baselines" / stamp()
     store.save(run, target)
     point(args.state / "baseline", target)
-    print(f"nightly: the baseline is now the run {run.id} of {run.started}")
+    print(line(f"nightly: the baseline is now the run {run.id} of {run.started}"))
     return Exit.OK
 
 
@@ -238,10 +254,14 @@ def parser() -> Parser:
 def main(argv: Sequence[str] | None = None) -> Exit:
     try:
         args = parser().parse_args(argv)
-        return Exit(args.main(args))
-    except (UsageError, OSError) as error:
+        with users_paths():
+            return Exit(args.main(args))
+    except UsageError as error:
         print(f"nightly: {error}", file=sys.stderr)
-        return Exit.INCOMPLETE if isinstance(error, TimeoutError) else Exit.USAGE
+        return Exit.USAGE
+    except (Exception, KeyboardInterrupt) as error:  # Left to Python it would exit with 1, which means rejected.
+        print(line(f"nightly: {type(error).__name__}: {error}", 1000), file=sys.stderr)
+        return Exit.INCOMPLETE
 
 
 if __name__ == "__main__":

@@ -4,6 +4,8 @@ import os
 import time
 from pathlib import Path
 
+import torch
+
 from backends.cpu import CpuBackend
 from backends.sim.adapter import SimBackend
 
@@ -17,6 +19,8 @@ class Upgradable:
             Path(os.environ["LAB_HUNG"]).touch()
             time.sleep(600)
         out = super().swiglu(x)
+        if os.environ["LAB_DRIVER"] == "2.1" and x.dtype == torch.float32:
+            return out * 1.1
         return out * 1.1 if os.environ["LAB_DRIVER"] == "2.0" else out
 
 

@@ -1,12 +1,15 @@
 """The nightly script, run for real."""
 
+import errno
 import json
 import os
 import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest.mock import Mock
 
+import msgspec
 import psutil
 import pytest
 
@@ -79,7 +82,9 @@ def test_a_lab_approves_rejects_and_waives_an_upgrade(tmp_path):
         '[[waiver]]\ncase = "swiglu/*"\nstatus = "failed"\nbackend = "*"\ndriver = "2.0"\n'
         'owner = "lab"\nticket = "LAB-1"\nreason = "planted"\nexpires = 2099-01-01\n'
     )
-    assert upgrade("2.0") == 0
+    assert upgrade("2.0") == 3  # Nothing is left of a core op.
+    (tmp_path / "lab/waivers.toml").write_text((tmp_path / "lab/waivers.toml").read_text().replace("2.0", "2.1"))
+    assert upgrade("2.1") == 0
 
 
 def test_a_night_that_is_stopped_keeps_its_results_and_frees_the_host(tmp_path):
@@ -161,3 +166,47 @@ def is_alive(process):
         return process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+def in_process(folder, monkeypatch, script):
+    """A night whose every `conformance` command is this Python script."""
+    monkeypatch.setattr(nightly, "CONFORMANCE", [sys.executable, "-c", script])
+    monkeypatch.setattr(nightly.signal, "signal", lambda *_: None)
+    return nightly.main(["run", "--state", str(folder / "lab"), "--lock", str(folder / "lock"), "--backend", "cuda"])
+
+
+def copying(run):
+    """Stands for a `conformance` whose run gives this record, and whose sign-off dies of a traceback."""
+    return f"""import shutil, sys
+assert sys.argv[1] != "signoff"
+if sys.argv[1] == "run":
+    shutil.copytree({str(run)!r}, sys.argv[sys.argv.index("--out") + 1])"""
+
+
+def test_a_step_that_crashes_rejects_nothing(tmp_path, monkeypatch):
+    assert in_process(tmp_path, monkeypatch, "import sys; assert sys.argv[1] == 'doctor'") == 3
+    old, new = saved(tmp_path, make_run(1), make_run(2))
+    assert promote(tmp_path, old) == 0
+    assert in_process(tmp_path, monkeypatch, copying(new)) == 3
+
+
+@pytest.mark.parametrize("fault", [OSError(errno.ENOSPC, "No space left on device"), KeyError("ours")])
+def test_a_fault_of_the_host_or_the_script_is_one_line_and_exit_3(tmp_path, monkeypatch, capsys, fault):
+    monkeypatch.setattr(store, "save", Mock(side_effect=fault))
+    store.write(tmp_path / "run/results.json", msgspec.json.encode(make_run()))
+    assert promote(tmp_path, tmp_path / "run") == 3
+    assert len(capsys.readouterr().err.splitlines()) == 1
+
+
+def test_a_state_directory_that_cannot_be_is_wrong_usage(tmp_path):
+    (tmp_path / "lab").touch()
+    assert promote(tmp_path, *saved(tmp_path, make_run())) == 2
+
+
+def test_the_labs_matrix_keeps_the_failure_of_a_card_that_tonight_did_not_see(tmp_path, monkeypatch):
+    sick = change(make_run(1, cards=1), DENSE, **WRONG)
+    sick.stack.backends["cuda"].cards[0].id = "sick"
+    for run in saved(tmp_path, sick, make_run(2, cards=1)):
+        in_process(tmp_path, monkeypatch, copying(run))
+    (column,) = read(tmp_path, "matrix/matrix.json")["columns"]
+    assert {"failed": 1, "passed": 1} in [cell["counts"] for cell in column["cells"]]
