@@ -49,10 +49,10 @@ _SECRET_WORD = re.compile(
     r"|KEY|PASS|PASSPHRASE|PWD|PAT|LICEN[CS]E|AUTH|AUTHORIZATION|COOKIE"
 )
 #: Last words that make a name one about a secret, as in SSH_AUTH_SOCK.
-_ABOUT = {"SOCK", "FILE", "PATH", "DIR", "TYPE", "DTYPE", "SIZE", "LEN", "LENGTH", "COUNT", "CACHE"}
-#: In a kernel's error these are ordinary words, so the value must look made up as well.
-_ORDINARY = {"key", "token", "pass"}
-_MADE_UP = re.compile(r"(?!torch\.|float8_)(?=[\w+/=-]{0,64}\d)[\w+/=-]{8}")
+_ABOUT = {"SOCK", "FILE", "PATH", "DIR", "TYPE", "DTYPE", "SIZE", "LEN", "LENGTH", "COUNT", "CACHE", "MODE"}
+#: In a kernel's error these names are ordinary words, so the value must look made up as well.
+_ORDINARY = re.compile(r"(?:(?:no|per|first|last|next|eos|bos|pad|cache|dispatch)[_-])?(?:[Kk]ey|[Tt]oken|[Pp]ass)")
+_MADE_UP = re.compile(r"(?!b?float)(?=[\w+/=-]{0,64}\d)[\w+/=-]{8}|[a-z]{11}")
 
 _learned: set[str] = set()
 
@@ -148,7 +148,7 @@ def _is_named_secret(name: str, value: str) -> bool:
         return False
     if setting := _SETTING.match(value):
         return words[-1].endswith("PASSWORD") and setting[0].isdigit() and len(setting[0]) > 1
-    if name in _ORDINARY:
+    if _ORDINARY.fullmatch(name):
         return bool(_MADE_UP.match(value))
     return True
 

@@ -20,6 +20,7 @@ Kind = Rejecting | Doubtful | Shown
 
 #: Growth of the error over its bound that is shown, and that which makes a `degraded` case worse.
 GREW, FAR_LARGER = 2, 10
+LEFT_OUT = "the baseline did not run it"
 
 
 class Change(Struct, omit_defaults=True):
@@ -47,9 +48,7 @@ class Comparison:
         self.pairs = counterparts(self.old, self.new)
         self.known = set(baseline.catalogue)
         self.fewer_cards = {
-            after
-            for after, before in self.pairs.items()
-            if len(self.new.devices_used(after)) < len(self.old.devices_used(before))
+            after for after, before in self.pairs.items() if len(self.new.used[after]) < len(self.old.used[before])
         }
         self.revised_adapters = {
             name
@@ -67,20 +66,34 @@ class Comparison:
 
     def of_case(self, new: Case) -> Iterator[Change]:
         card = self.new.cards[new.backend][new.device]
-        old, its_card = self.old.closest(self.pairs.get(new.backend, ""), new.id, card) or (None, card)
-        if change := self.against(old, new):
-            yield change
-        elif old is None:
-            yield _change("new", None, new, _why(new))
-        elif change := self.harmless(old, new, same_card=its_card == card):
-            yield change
-        if old is None:
+        found = self.old.closest(self.pairs.get(new.backend, ""), new.id, card)
+        if found is None:
+            yield self.against(None, new) or _change("new", None, new, _why(new))
+            if self.left_out(new):
+                yield from self.of_left_out(new)
             return
+        old, its_card = found
         self.compared += 1
-        if old.timings and its_card.model == card.model:
+        if change := self.against(old, new) or self.harmless(old, new, same_card=its_card == card):
+            yield change
+        if (old.timings or new.timings) and its_card.model == card.model:
             self.timings[new.backend, new.device].append((old, new))
-        if old.kernels != new.kernels or old.origin != new.origin:
+        if old.kernels != new.kernels or old.origin not in ("", new.origin):
             yield from self.of_kernels(old, new)
+
+    def left_out(self, case: Case) -> bool:
+        """Whether the baseline could have run a case that it lacks. One that is new in the suite must only not fail."""
+        return case.backend in self.pairs and (case.id in self.known or not self.known)
+
+    def of_left_out(self, new: Case) -> Iterator[Change]:
+        if new.timings:
+            yield _change("untimed", None, new, LEFT_OUT, SLOWER)
+        after = released.kernels(new)
+        if new.op and not all(after.values()):
+            # The op's other cases can show that it was no better before.
+            others = self.old.kernels_by_op[self.pairs[new.backend], new.op]
+            if not others or any(_more_composed(before, after) for before in others):
+                yield _change("unjudged", None, new, f"{LEFT_OUT}: {_kernels(new)}", COMPOSED)
 
     def against(self, old: Case | None, new: Case) -> Change | None:
         """What speaks against approving this result."""
@@ -118,8 +131,7 @@ class Comparison:
     def fall(self, old: Case | None, new: Case) -> tuple[str | None, str]:
         """How a result is worse than its statuses say, or None if it is no worse; and why these runs cannot tell."""
         if old is None:
-            left_out = new.backend in self.pairs and (new.id in self.known or not self.known)
-            return None, "the baseline did not run it" if left_out else ""
+            return None, LEFT_OUT if self.left_out(new) else ""
         if GRADES[new.status] < GRADES[old.status]:
             if new.status == "unsupported" and new.backend in self.fewer_cards:
                 return "", "the candidate used fewer cards"
@@ -174,7 +186,7 @@ class Comparison:
             for old, new in pairs:
                 if speed.usable(old.timings) and speed.usable(new.timings):
                     usable.append((old, new))
-                elif new.status in ("passed", "degraded"):
+                elif {old.status, new.status} <= {"passed", "degraded"}:
                     yield _change("untimed", old, new, "one run has too few timings", SLOWER)
             paces = speed.compare([(old.timings, new.timings) for old, new in usable]) if usable else []
             for (old, new), pace in zip(usable, paces, strict=True):

@@ -116,7 +116,7 @@ def _of_the_cases(comparison: Comparison, scope: Scope, backend: str, cases: lis
     listed = defaultdict(set)
     for case in cases:
         listed[case.device].add(case.id)
-    devices = set(map(str, scope.devices)) or set(comparison.new.cards.get(backend, [""]))
+    devices = set(map(str, scope.devices)) or set(comparison.new.cards[backend]) or {""}
     for device in sorted(devices):
         if missing := [name for name in required if name not in listed[device]]:
             yield f"{explain.card(backend, device)}: the candidate is missing {_some(missing)}"

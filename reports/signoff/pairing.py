@@ -1,8 +1,10 @@
 """Which backend, card and row of the baseline stands against which of the candidate."""
 
+from collections import defaultdict
+from functools import cached_property
 from typing import NamedTuple
 
-from reports import explain
+from reports import explain, released
 from reports.record import FAILURES, Case, Run, Status
 
 #: Higher is better. Any failure is 0, and a status that says nothing of the device has no grade.
@@ -21,21 +23,32 @@ class Results:
         self.run = run
         #: By backend, case id and card index.
         self.rows: dict[str, dict[str, dict[str, Case]]] = {}
+        #: By backend: the indices of the cards that were selected.
+        self.used: dict[str, set[str]] = defaultdict(set)
         for case in run.cases:
+            self.used[case.backend].add(case.device)
             if case.status in GRADES:
                 self.rows.setdefault(case.backend, {}).setdefault(case.id, {})[case.device] = case
         #: By backend and index: every card that the run saw, selected or not.
         self.cards: dict[str, dict[str, Card]] = {}
-        listed = [(backend, card.device) for backend, info in run.stack.backends.items() for card in info.cards]
-        for backend, device in dict.fromkeys(listed + [(case.backend, case.device) for case in run.cases]):
-            card_id = explain.card_ids(run.stack, backend).get(device, device)
-            self.cards.setdefault(backend, {})[device] = Card(explain.model(run.stack, backend, device), card_id)
+        for backend in {*run.stack.backends, *self.used}:
+            ids = {device: device for device in self.used[backend]} | explain.card_ids(run.stack, backend)
+            self.cards[backend] = {
+                device: Card(explain.model(run.stack, backend, device), card_id) for device, card_id in ids.items()
+            }
+
+    @cached_property
+    def kernels_by_op(self) -> dict[tuple[str, str], list[dict[str, bool]]]:
+        """By backend and op: each set of kernels that ran."""
+        found: dict[tuple[str, str], list[dict[str, bool]]] = defaultdict(list)
+        for case in self.run.cases:
+            kernels = released.kernels(case)
+            if kernels and kernels not in found[case.backend, case.op]:
+                found[case.backend, case.op].append(kernels)
+        return found
 
     def models(self, backend: str) -> set[str]:
         return {card.model for card in self.cards[backend].values()}
-
-    def devices_used(self, backend: str) -> set[str]:
-        return {case.device for case in self.run.cases if case.backend == backend}
 
     def closest(self, backend: str, name: str, card: Card) -> tuple[Case, Card] | None:
         """The case's result on this very card; or else the best one, on the same model if there is one."""

@@ -12,6 +12,7 @@ import pytest
 from ci import nightly
 from conformance.cli import main
 from reports import store
+from reports.secrets import mask
 from reports.signoff import bundle
 from reports.signoff.policy import Options
 from reports.signoff.verdict import RULES, decide
@@ -85,6 +86,7 @@ def test_a_night_can_be_promoted():
 @pytest.mark.parametrize(("driver", "status"), [("1.0", 0), ("2.0", 1)])
 def test_its_baseline_approves_an_equal_run_of_this_code_and_rejects_a_regression(cli, driver, status):
     done = cli.run("--backend", "tests.released.card:Acme", "--case", "swiglu/every_value/*", LAB_DRIVER=driver)
+    assert [name for name in done.run.catalogue if mask(name) != name] == []  # Or its repeat command would break.
     with Path("lab/scope.toml").open("a") as scope:
         scope.write("older_candidate = true")  # Whatever this machine's clock says.
     assert sign_off(done.directory, "out", "--scope", "lab/scope.toml") == status

@@ -159,6 +159,16 @@ def test_a_thin_baseline_cannot_hide_a_worsening(old, new):
     assert outcome(old, change(new, DENSE, status="degraded")) == ("incomplete", "unjudged")
 
 
+def test_a_thin_baseline_cannot_hide_a_composed_kernel_or_a_slowdown():
+    name = core_id("rope", "rope")
+    old = keep(core_run(1), lambda case: case.id != name)
+    new = change(core_run(2), name, kernels={"mul, cat": False}, timings=[1.0] * 3)
+    assert outcome(old, new) == ("incomplete", "new", "unjudged", "untimed")
+    for case in old.cases + new.cases:
+        case.kernels = {"mul, cat": False}
+    assert outcome(old, new) == ("approved", "new", "untimed")
+
+
 DEGRADED = {"status": "degraded", "rule": "precision.float32", "ratio": 439.0}
 FALLS = {
     "a lower status": ({}, DEGRADED),
