@@ -166,8 +166,9 @@ def _environment(run: Run) -> str:
         values |= {f"{backend}.card{card.device}": card.name for card in info.cards}
         values |= {f"{backend}.{name}": version for name, version in info.versions.items()}
     escapes = str.maketrans({"\\": "\\\\", ":": "\\:", "=": "\\=", " ": "\\ "})
-    return "".join(
-        f"{line(name).translate(escapes)}={line(value).replace(chr(92), chr(92) * 2)}\n"
-        for name, value in values.items()
-        if value
-    )
+    lines = []
+    for name, value in values.items():
+        if value:
+            escaped = line(value).replace("\\", "\\\\")
+            lines.append(f"{line(name).translate(escapes)}={escaped}\n")
+    return "".join(lines)

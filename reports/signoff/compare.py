@@ -102,13 +102,14 @@ class Comparison:
         detail = _why(new)
         if better := self.better_siblings(new):
             detail += f" (unlike {', '.join(better)})"
-        fall, doubt = self.fall(old, new)
+        fall = _fall(old, new) if old else ""
+        doubt = self.doubt(old, new)
         kind: Kind
         if new.flaky:
             kind = "intermittent"
         elif new.status in FAILURES:
             kind = "failure"
-        elif fall is not None and not doubt:
+        elif fall and not doubt:
             kind = "worse"
         elif better:
             kind = "sibling"
@@ -128,22 +129,18 @@ class Comparison:
             if cards[device].model == cards[case.device].model and GRADES[other.status] > GRADES[case.status]
         ]
 
-    def fall(self, old: Case | None, new: Case) -> tuple[str | None, str]:
-        """How a result is worse than its statuses say, or None if it is no worse; and why these runs cannot tell."""
+    def doubt(self, old: Case | None, new: Case) -> str:
+        """Why these runs cannot tell whether the stack made a result worse; empty if they can."""
         if old is None:
-            return None, LEFT_OUT if self.left_out(new) else ""
-        if GRADES[new.status] < GRADES[old.status]:
-            if new.status == "unsupported" and new.backend in self.fewer_cards:
-                return "", "the candidate used fewer cards"
-            return "", self.revision(old, new)
-        if old.status == new.status == "degraded":
-            if old.rule != new.rule:
-                return f"it broke {old.rule} before, and now {new.rule}", self.revision(old, new)
-            if (old.ratio is None) != (new.ratio is None):
-                return None, "only one run measured its error"
-            if growth := _growth(old, new, FAR_LARGER):
-                return growth, self.revision(old, new)
-        return None, ""
+            return LEFT_OUT if self.left_out(new) else ""
+        if not _fall(old, new):
+            one_measured = (old.ratio is None) != (new.ratio is None)
+            if old.status == new.status == "degraded" and one_measured:
+                return "only one run measured its error"
+            return ""
+        if new.status == "unsupported" and new.backend in self.fewer_cards:
+            return "the candidate used fewer cards"
+        return self.revision(old, new)
 
     def revision(self, old: Case, new: Case) -> str:
         """What was revised between the runs, so that a fall need not be the stack's doing; empty if nothing was."""
@@ -218,6 +215,17 @@ def _why(case: Case) -> str:
 
 def _revision(case: Case) -> int:
     return case.revision or 1
+
+
+def _fall(old: Case, new: Case) -> str:
+    """How a result is worse than before, its kernels aside; empty if it is not."""
+    if GRADES[new.status] < GRADES[old.status]:
+        return "a lower status"
+    if not old.status == new.status == "degraded":
+        return ""
+    if old.rule != new.rule:
+        return f"it broke {old.rule} before, and now {new.rule}"
+    return _growth(old, new, FAR_LARGER)
 
 
 def _growth(old: Case, new: Case, factor: int) -> str:

@@ -155,8 +155,8 @@ def test_removing_the_baselines_result_hides_no_worsening(seed):
     rng = random.Random(seed)
     old, new = upgrade(rng)
     for name, (applies, fields) in ROW_EDITS.items():
-        case = rng.choice([case for case in new.cases if applies(case) and case.id in old.catalogue] or [None])
-        if case and name not in ("no kernels", "no timings"):
+        case = rng.choice([case for case in new.cases if applies(case) and case.id in old.catalogue])
+        if name not in ("no kernels", "no timings"):
             edited = change(structs.replace(new, cases=list(new.cases)), case.id, **fields)
             thinner = structs.replace(old, cases=[each for each in old.cases if each.id != case.id])
             assert verdict(thinner, edited) != "approved", name
