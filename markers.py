@@ -9,6 +9,8 @@ from dataclasses import dataclass
 import pytest
 
 from backends.spec import CAPABILITIES, Traits
+from backends.spec import GiB as GiB
+from backends.spec import MiB as MiB
 
 DESCRIPTIONS = {
     "backend": "(*types): only for these device types, such as 'cuda'",
@@ -20,7 +22,6 @@ DESCRIPTIONS = {
 
 #: No case takes more than this share of a card's memory.
 MEMORY_SHARE = 0.5
-MiB, GiB = 2**20, 2**30
 
 
 def backend(*types: str) -> pytest.MarkDecorator:

@@ -13,6 +13,7 @@ import nox.command
 
 sys.path.insert(0, str(Path(__file__).parent))
 from ci.environments import HOME, ROOT, group, oldest_dependencies, overlay, own_stack, vendor_stack, without_torch
+from conformance.harness.runtime import DIE_WITH_PARENT
 
 nox.needs_version = ">=2025.2.9"
 nox.options.default_venv_backend = "none"
@@ -44,7 +45,7 @@ def call(session: nox.Session, *words: str | Path) -> None:
     # The paths that the user gave are relative to where they stand.
     session.chdir(session.invoked_from)
     try:
-        session.run(*words, env={"CONFORMANCE_DIE_WITH_PARENT": "1"})
+        session.run(*words, env={DIE_WITH_PARENT: "1"})
     except nox.command.CommandFailed as failure:
         failures.append(failure.return_code if failure.return_code in (1, 2) else 3)
         raise
@@ -135,6 +136,12 @@ def tests(session: nox.Session) -> None:
 def selftest(session: nox.Session) -> None:
     """Score the suite against planted faults and correct variants."""
     call(session, development(session) / "conformance", "selftest", *session.posargs)
+
+
+@nox.session
+def identity(session: nox.Session) -> None:
+    """Bring the checked-in ids and digests of the cases up to date."""
+    session.run(development(session) / "python", "-m", "tests.identity.measure")
 
 
 @nox.session

@@ -21,6 +21,8 @@ class Backend(TorchKernels, TorchCollectives):
     the vendor's plugin, which a process loads only in `load`. Nothing before `acquire` may take a card.
     """
 
+    #: Raise it when the adapter calls other kernels, or calls them otherwise. Sign-off then doubts a fall.
+    revision = 1
     #: Importable packages that register the device with torch. Their presence is a trace of it.
     plugins: tuple[str, ...] = ()
     #: The variable that confines a process to a list of cards, if the runtime has one.
@@ -159,3 +161,12 @@ class Backend(TorchKernels, TorchCollectives):
     def host_fallbacks(self, stderr: str) -> list[str]:
         """The ops that ran on the host since the last call, given what the process wrote meanwhile."""
         return []
+
+
+#: The methods under test: every kernel and collective.
+METHODS = frozenset(
+    name
+    for half in (TorchKernels, TorchCollectives)
+    for name, member in vars(half).items()
+    if callable(member) and not name.startswith("_") and name not in ("ran", "attend", "attends_grouped", "join")
+)

@@ -4,7 +4,6 @@ import platform
 import re
 from pathlib import Path
 
-import psutil
 import torch
 from torch import Tensor
 
@@ -21,6 +20,7 @@ def processor_name() -> str:
 class CpuBackend(Backend):
     """The host as one device. Subclass it to change one kernel."""
 
+    device_type = "cpu"
     device = torch.device("cpu")
     is_host = True
     forkable = True
@@ -42,6 +42,8 @@ class CpuBackend(Backend):
         self.check_index(index)
 
     def memory(self) -> Memory:
+        import psutil  # Only here, so that a repro folder runs without it.
+
         host = psutil.virtual_memory()
         return Memory(psutil.Process().memory_info().rss, host.available, host.total)
 
@@ -66,4 +68,7 @@ class CpuBackend(Backend):
         if a.dtype != torch.int8 or torch.__version__ < "2.4":
             return super().scaled_matmul(a, b, scale_a, scale_b, out_dtype=out_dtype)
         self.ran("_int_mm, mul", fused=False)
+        if a.shape[1] == 1 or 0 in (*a.stride(), *b.stride()):
+            # `_int_mm` goes by strides that say nothing of where a row ends (docs/findings.md).
+            a, b = (t.new_empty(t.shape).copy_(t) for t in (a, b))
         return (torch._int_mm(a, b) * scale_a * scale_b).to(out_dtype)

@@ -2,7 +2,7 @@
 
 import re
 import string
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import cache
 from typing import BinaryIO
 
@@ -14,6 +14,21 @@ from backends.spec import Finding
 
 #: Most specific first: a vendor's own wording, then what any device may say.
 TABLE = {row.id: row for row in (*hpu.SIGNATURES, *npu.SIGNATURES, *cuda.SIGNATURES, *signature.SIGNATURES)}
+
+#: The diagnoses, and the words of any runtime, after which a device cannot be trusted.
+FAULTS = {
+    *("cuda-access-lost", "cuda-gpu-lost", "cuda-memory-errors", "cuda-firmware-fault", "out-of-device-memory"),
+    *("hpu-firmware-silent", "hpu-runtime-terminated", "npu-core-fault"),
+}
+FAULT_WORDS = re.compile(
+    r"illegal (memory )?(access|address|instruction)|misaligned address|invalid (address space|program counter)"
+    r"|device-side assert triggered|launch (failure|timed out)|hardware (stack error|exception)|execution_failed"
+    r"|(memory access|page|segmentation|device) fault|device[ _](is |was )?lost|sticky|\becc\b|out of memory"
+    r"|(aicore|aicpu|vector core) (error|exception|timeout)",
+    re.IGNORECASE,
+)
+
+Mask = Callable[[str], str]
 
 BLOCK = 2**20
 #: Each block is searched with the end of the one before, which is longer than any clue.
@@ -39,12 +54,17 @@ def diagnose(text: str) -> list[Finding]:
     return scan([text.encode(errors="ignore")])
 
 
-def diagnose_stream(stream: BinaryIO) -> list[Finding]:
-    """The same for a log of any size, in bounded memory."""
-    return scan(iter(lambda: stream.read(BLOCK), b""))
+def is_device_fault(text: str) -> bool:
+    """Whether an error's text tells of a fault in the device, as opposed to a kernel that checked its arguments."""
+    return bool(FAULT_WORDS.search(text)) or any(found.id in FAULTS for found in diagnose(text))
 
 
-def scan(blocks: Iterable[bytes]) -> list[Finding]:
+def diagnose_stream(stream: BinaryIO, mask: Mask = str) -> list[Finding]:
+    """The same for a log of any size, in bounded memory. `mask` sees the evidence before that is cut to size."""
+    return scan(iter(lambda: stream.read(BLOCK), b""), mask)
+
+
+def scan(blocks: Iterable[bytes], mask: Mask = str) -> list[Finding]:
     evidence: dict[str, str] = {}
     tail = b""
     for block in blocks:
@@ -57,7 +77,7 @@ def scan(blocks: Iterable[bytes]) -> list[Finding]:
             if id in evidence or not all(word in words for word in opening):
                 continue
             if match := compiled(clue).search(lower):
-                evidence[id] = excerpt(text, *match.span())
+                evidence[id] = excerpt(text, *match.span(), mask)
     rows = [row for row in TABLE.values() if row.id in evidence]
     if any(row.severity == "error" and not row.symptom for row in rows):
         rows = [row for row in rows if not row.symptom]
@@ -85,10 +105,15 @@ def compiled(clue: str) -> re.Pattern[bytes]:
     return re.compile(clue.replace(" ", r"\s{0,40}").encode())
 
 
-def excerpt(text: bytes, start: int, end: int) -> str:
+def excerpt(text: bytes, start: int, end: int, mask: Mask) -> str:
     """A match with as much of its line as helps."""
-    before = text[max(0, start - 100) : start].rpartition(b"\n")[2]
-    if len(before) == 100:
-        before = b"... " + before.partition(b" ")[2]
-    after = text[end : end + 120].partition(b"\n")[0]
-    return " ".join((before + text[start:end] + after).decode().split())
+    before = text[max(0, start - OVERLAP) : start].rpartition(b"\n")[2].decode()
+    after = text[end : end + OVERLAP].partition(b"\n")[0].decode()
+    match = text[start:end].decode()
+    line = mask(before + match + after)
+    # Masking moves the match, and may even hide a part of it.
+    at = line.find(match) if match in line else len(mask(before))
+    shown = line[max(0, at - 100) : at + len(match) + 120]
+    if at >= 100:
+        shown = "... " + line[at - 100 : at].partition(" ")[2] + shown[100:]
+    return " ".join(shown.split())

@@ -48,7 +48,7 @@ def heads_first(t: Tensor) -> Tensor:
 class TorchKernels:
     """The compute half of `Backend`. docs/specification.md gives each method's meaning."""
 
-    device_type = "cpu"
+    device_type = ""
     device: torch.device
 
     def ran(self, kernel: str, *, fused: bool) -> None:

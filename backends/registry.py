@@ -67,6 +67,23 @@ def load(name: str) -> "type[Backend]":
     return found
 
 
+def inherited(cls: "type[Backend]") -> list[type]:
+    """The classes that a backend builds on: the built-in ones, or for one of those the plain `Backend`."""
+    from backends.base import Backend
+
+    built_in = [base for base in cls.__mro__ if base.__module__.startswith("backends.")]
+    return list(Backend.__mro__) if cls in built_in else built_in
+
+
+def overridden(cls: "type[Backend]") -> set[str]:
+    """The methods that a backend has of its own. The hook `attend` counts as one."""
+    from backends.base import METHODS
+
+    others = inherited(cls)
+    own = {name for base in cls.__mro__ if base not in others for name in vars(base)}
+    return own & {*METHODS, "attend"}
+
+
 def lazy_exports(module: str, *names: str) -> Callable[[str], Any]:
     """A package `__getattr__` that puts off importing `module`, and with it torch, until a name is used."""
 

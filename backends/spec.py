@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+MiB, GiB = 2**20, 2**30
+
 DTYPES = frozenset(
     {"float64", "float32", "bfloat16", "float16", "float8_e4m3fn", "float8_e5m2"}
     | {"int64", "int32", "int16", "int8", "uint8", "bool"}

@@ -9,17 +9,18 @@ from backends.cpu import CpuBackend
 from conformance.harness.catalogue import catalogue
 from conformance.harness.options import Options
 from conformance.harness.runtime import reuse_memory
-from conformance.harness.verdict import Verdict, Violation
-from conformance.inputs.draw import Draw
+from conformance.oracle.draw import Draw
+from conformance.oracle.rules import Observations
 
 
 class Direct(CpuBackend):
     """A `device` that calls each program on the spot."""
 
     def __init__(self) -> None:
-        self.raw, self.verdict = self, Verdict()
-        self.check = self.verdict.check
+        self.raw, self.observed = self, Observations()
+        self.check = self.observed.check
         self.judged: list[Any] = []
+        self.placed: list[Any] = []
 
     def run(self, program: Any, *args: Any) -> Any:
         return program(self, *args)
@@ -32,13 +33,10 @@ def main() -> None:
     for spec in catalogue(Options(area=sys.argv[1:])):
         device = Direct()
         fixtures = {"device": device, "draw": Draw(0, spec.id)}
-        try:
-            spec.test(**{name: fixtures[name] for name in spec.fixtures}, **spec.arguments)
-        except Violation as violation:
-            print(spec.id, violation)
+        spec.test(**{name: fixtures[name] for name in spec.fixtures}, **spec.arguments)
         for call, _ in device.judged:
-            tensors = (t for t in (call.args | call.kwargs).values() if isinstance(t, torch.Tensor))
-            shapes.add((call.op, *((t.shape, t.dtype) for t in tensors)))
+            shapes.add((call.method, *((t.shape, t.dtype) for t in call.tensors.values())))
+        device.placed.clear()
     print(len(shapes), "distinct combinations of op, shapes and dtypes")
 
 

@@ -3,11 +3,13 @@
 import argparse
 import importlib
 import io
+import signal
 import sys
+import threading
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
-from reports.outcome import Exit, UsageError
+from conformance import name_clash
 
 #: Each has a module in `conformance.commands` with `configure(parser)` and `main(args) -> Exit`.
 COMMANDS = {
@@ -23,14 +25,31 @@ COMMANDS = {
 
 class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
+        from reports.outcome import UsageError
+
         raise UsageError(message)
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    if isinstance(sys.stdout, io.TextIOWrapper):
+class UnreadOutput(io.FileIO):
+    """A reader that leaves, as `head` does, must change neither the work nor the exit status."""
+
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data)
+        except BrokenPipeError:
+            return len(data)
+
+
+def prepare_process() -> None:
+    if sys.stdout and sys.stdout is sys.__stdout__:
+        output = io.BufferedWriter(UnreadOutput(sys.stdout.fileno(), "w", closefd=False))
         # By the line even into a pipe, so that a CI log shows what a run is waiting for.
-        sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
-    words = list(sys.argv[1:] if argv is None else argv)
+        sys.stdout = io.TextIOWrapper(output, sys.stdout.encoding, "backslashreplace", line_buffering=True)
+    if threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+
+
+def dispatch(words: list[str]) -> int:
     parser = Parser(prog="conformance", description="Conformance suite for the accelerators that serve LLMs.")
     subparsers = parser.add_subparsers(metavar="COMMAND", required=True)
     for name, summary in COMMANDS.items():
@@ -39,12 +58,32 @@ def main(argv: Sequence[str] | None = None) -> int:
             module = importlib.import_module(f"conformance.commands.{name}")
             module.configure(subparser)
             subparser.set_defaults(main=module.main)
+    args = parser.parse_args(words)
+    return int(args.main(args))
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Only a command's verdict gives 1. Bad input gives 2, and a fault of the suite or the host 3."""
+    if clash := name_clash():
+        print(f"conformance: {clash}", file=sys.stderr)
+        return 2
+    from conformance.harness.errors import HostFault
+    from reports import secrets, text
+    from reports.outcome import Exit, UsageError
+
+    prepare_process()
     try:
-        args = parser.parse_args(words)
-        return int(args.main(args))
-    except (UsageError, OSError) as error:
-        print(f"conformance: {error}", file=sys.stderr)
-        return Exit.USAGE
+        return dispatch(list(sys.argv[1:] if argv is None else argv))
+    except UsageError as error:
+        status, message = Exit.USAGE, str(error)
+    except (HostFault, OSError) as error:
+        status, message = Exit.INCOMPLETE, str(error)
     except KeyboardInterrupt:
-        print("conformance: interrupted", file=sys.stderr)
-        return Exit.INCOMPLETE
+        status, message = Exit.INCOMPLETE, "interrupted"
+    except Exception as error:
+        import traceback
+
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        status, message = Exit.INCOMPLETE, f"the suite itself failed, in {place.name}: {type(error).__name__}: {error}"
+    print(f"conformance: {text.line(secrets.mask(message), 2000)}", file=sys.stderr)
+    return status

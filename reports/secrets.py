@@ -59,7 +59,7 @@ _learned: set[str] = set()
 
 def mask(text: str) -> str:
     """The text with `***` in place of each secret."""
-    return _mask(text, _known_values())
+    return _mask(text, known_values())
 
 
 def is_secret(name: str, value: str) -> bool:
@@ -74,7 +74,7 @@ def learn(variables: Mapping[str, str]) -> None:
 
 def mask_run(run: Run) -> None:
     """Mask, in place, all of a record that came from outside. Release 0.1.0 wrote it as it came."""
-    known = _known_values()
+    known = known_values()
 
     def masked(text: str) -> str:
         return text and _remembered(text, known)
@@ -99,7 +99,7 @@ def mask_run(run: Run) -> None:
             case.diagnosis.next_step = masked(case.diagnosis.next_step)
 
 
-def _known_values() -> tuple[str, ...]:
+def known_values() -> tuple[str, ...]:
     """Those learned and those in this process's environment. Longest first, since one may hold another."""
     return tuple(sorted(_learned | _secret_values(os.environ), key=lambda value: (-len(value), value)))
 

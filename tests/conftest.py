@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import markers
-from conformance.harness import catalogue
+from conformance.harness import plugin
 from reports import store
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -20,7 +20,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    for name, text in (markers.DESCRIPTIONS | catalogue.DESCRIPTIONS).items():
+    for name, text in (markers.DESCRIPTIONS | plugin.DESCRIPTIONS).items():
         config.addinivalue_line("markers", name + text)
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from backends.kernels import TorchKernels, spans, visible_keys
+from backends.preconditions import require
 from backends.spec import Unsupported
 
 WIDE = (torch.float32, torch.bfloat16)
@@ -24,18 +25,13 @@ def indices(values: list[int], like: Tensor) -> Tensor:
     return torch.tensor(values, dtype=torch.int32).to(like.device)
 
 
-def check_attention_dtype(q: Tensor) -> None:
-    if q.dtype not in WIDE:
-        raise Unsupported("Gaudi's attention is documented for float32 and bfloat16 only")
-
-
 class HpuKernels(TorchKernels):
     """The compute half of `HpuBackend`. SwiGLU, linear and sampling are plain torch ops there, as in the base."""
 
     def fused_sdpa(
         self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, causal: bool, scale: float, lengths: Tensor | None
     ) -> Tensor:
-        check_attention_dtype(q)
+        require("Gaudi's attention", q, dtypes=WIDE)
         softmax = "fast" if q.dtype == torch.bfloat16 else "None"
         self.ran(f"FusedSDPA (softmax_mode={softmax})", fused=True)
         # By position, and only the eleven arguments that every release has.
@@ -68,7 +64,7 @@ class HpuKernels(TorchKernels):
         causal: bool = False,
         window: int | None = None,
     ) -> Tensor:
-        check_attention_dtype(q)
+        require("Gaudi's attention", q, dtypes=WIDE)
         sequences = spans(cu_seqlens_q)
         prompts = [range(rows.start, rows.stop) for rows in sequences if rows.stop > rows.start]
         width = max(map(len, prompts), default=0)
@@ -96,7 +92,7 @@ class HpuKernels(TorchKernels):
         window: int | None = None,
     ) -> Tensor:
         """Gaudi has no paged kernel: engines attend within each block of the batch, then merge by sequence."""
-        check_attention_dtype(q)
+        require("Gaudi's attention", q, dtypes=WIDE)
         self.ran("index_select, matmul and softmax by block", fused=False)
         size, kv_heads = k_cache.shape[1:3]
         # For each block in use: its sequence, its cell of the table, and the range of its visible keys.

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from backends.kernels import TorchKernels, visible_keys
+from backends.preconditions import require
 from backends.spec import Unsupported
 
 HALF = (torch.float16, torch.bfloat16)
@@ -46,8 +47,7 @@ class NpuKernels(TorchKernels):
     def swiglu(self, x: Tensor) -> Tensor:
         if self.is_310p and x.shape[-1] % 32:
             return super().swiglu(x)
-        if not x.numel():
-            raise Unsupported("npu_swiglu takes no empty tensor")
+        require("npu_swiglu", x, not_empty=True)
         self.ran("npu_swiglu", fused=True)
         out: Tensor = self.ops.npu_swiglu(x.contiguous())
         return out
@@ -86,8 +86,7 @@ class NpuKernels(TorchKernels):
     def fusion(
         self, q: Tensor, k: Tensor, v: Tensor, layout: str, causal: bool, window: int | None, **options: Any
     ) -> Tensor:
-        if not (q.numel() and k.numel()):
-            raise Unsupported("npu_fusion_attention takes no empty tensor")
+        require("npu_fusion_attention", q, k, not_empty=True)
         if q.shape[1] > 256:
             raise Unsupported("Ascend's attention takes at most 256 heads")
         self.ran("npu_fusion_attention", fused=True)

@@ -14,6 +14,8 @@ IDLE_WATTS, LIMIT_WATTS = 60.0, 350.0
 #: The sensor shows a load for this long after it ends.
 SENSOR_SECONDS = 1.0
 ACCOUNT = struct.Struct("qdd")
+#: Each user has a simulated machine of their own, since none may read or remove another's files.
+PREFIX = f"sim{os.getuid()}"
 
 
 class Account(NamedTuple):
@@ -27,20 +29,20 @@ class Account(NamedTuple):
 def accounts(card_id: str) -> list[Account]:
     """Reading them also clears away those of the dead, which starts the card's reset."""
     found = []
-    for path in lock_directory().glob(f"sim-{card_id}.*.memory"):
+    for path in lock_directory().glob(f"{PREFIX}-{card_id}.*.memory"):
         with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
             try:
                 fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
             except BlockingIOError:
                 found.append(Account(*ACCOUNT.unpack(file.read().ljust(ACCOUNT.size, b"\0"))))
             else:
-                stamp(f"sim-{card_id}.released")
+                stamp(f"{PREFIX}-{card_id}.released")
                 path.unlink()
     return found
 
 
 def stamp(name: str) -> None:
-    """Note the time under this name. A new file, since the old one may be another user's."""
+    """Note the time under this name. By way of a new file, so that nobody reads half of it."""
     path = lock_directory() / f"{name}.{uuid.uuid4().hex}"
     path.write_text(repr(time.time()))
     path.replace(path.with_name(name))
@@ -64,11 +66,11 @@ def watts(card_id: str) -> float:
 
 def boot() -> float:
     """Changes whenever the simulated host loses power."""
-    return stamped("sim.boot")
+    return stamped(f"{PREFIX}.boot")
 
 
 def lose_power() -> None:
-    stamp("sim.boot")
+    stamp(f"{PREFIX}.boot")
 
 
 class Holding:
@@ -76,15 +78,15 @@ class Holding:
 
     def __init__(self, card_id: str, total: int, exclusive: bool, delay: float) -> None:
         self.id, self.total, self.account = card_id, total, Account()
-        self.owner = open_lock(f"sim-{card_id}.card")
+        self.owner = open_lock(f"{PREFIX}-{card_id}.card")
         try:
             fcntl.flock(self.owner, (fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH) | fcntl.LOCK_NB)
         except BlockingIOError:
             raise RuntimeError(f"sim: card {card_id} is held by another process") from None
         if not accounts(card_id):
-            time.sleep(min(delay, max(0.0, stamped(f"sim-{card_id}.released") + delay - time.time())))
+            time.sleep(min(delay, max(0.0, stamped(f"{PREFIX}-{card_id}.released") + delay - time.time())))
         # Locked before it has the name that others look for, since they remove the accounts that nobody locks.
-        path = lock_directory() / f"sim-{card_id}.{uuid.uuid4().hex}.new"
+        path = lock_directory() / f"{PREFIX}-{card_id}.{uuid.uuid4().hex}.new"
         self.file = path.open("wb", buffering=0)
         fcntl.flock(self.file, fcntl.LOCK_EX)
         path.rename(path.with_suffix(".memory"))

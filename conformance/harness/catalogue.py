@@ -3,148 +3,183 @@
 import importlib
 import inspect
 import pkgutil
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from types import ModuleType
+from functools import cache, cached_property
 from typing import Any, TypeVar
 
 import pytest
+import torch
 
 import markers
+from backends.spec import dtype_name
 from conformance import suites
 from conformance.harness.options import Options
-from conformance.rules import RULES
-from reports.record import Depth
+from conformance.ops.declaration import declared
+from conformance.oracle.rules import RULES
+from reports.record import AREAS, Case, Depth, Reach
 
 Test = TypeVar("Test", bound=Callable[..., None])
-Row = Mapping[str, Any]
-
-#: What a test can ask of its trial, by naming it as an argument.
-FIXTURES = ("device", "lab", "draw", "options", "site", "verdict")
-
-DESCRIPTIONS = {"rule": "(id, op=''): the rule that a test is for, and the backend method that it tests"}
+Row = dict[str, Any]
+Rows = Iterable[Row] | Callable[[Options], Iterable[Row]]
 
 
 @dataclass(frozen=True)
 class Group:
-    rows: Iterable[Row] | Callable[[Options], Iterable[Row]]
-    depth: Depth
-    smoke: int
-    marks: Sequence[pytest.MarkDecorator]
+    """Rows of one test, each of which is a case.
 
-
-def rule(name: str, op: str = "", also: Sequence[str] = ()) -> pytest.MarkDecorator:
-    """The rule that a test is for, and others that it checks on the way. A parameter named `op` overrides `op`."""
-    if unknown := {name, *also} - set(RULES):
-        raise KeyError(unknown)
-    return pytest.mark.rule(name, op, *also)
-
-
-def cases(
-    rows: Iterable[Row] | Callable[[Options], Iterable[Row]] = ({},),
-    *marks: pytest.MarkDecorator,
-    depth: Depth = "standard",
-    smoke: int = 0,
-) -> Callable[[Test], Test]:
-    """One case per row, of which the first `smoke` also run at smoke depth. Stackable.
-
-    A row's values go to the test by name and into the case's id, except those whose name starts with `_`.
+    A row's values go to the test by name and into the case's id, except that a name that starts with `_` stays out of
+    the id. A value named `op` or `_op` is the method under test.
     """
 
-    def add(test: Test) -> Test:
-        vars(test).setdefault("groups", []).insert(
-            0, Group(rows if callable(rows) else list(rows), depth, smoke, marks)
-        )
+    rows: Rows = ({},)
+    marks: Sequence[pytest.MarkDecorator] = ()
+    depth: Depth = "standard"
+    smoke: int = 0  #: So many of the first rows also run at smoke depth.
+    reach: Reach = ""  #: By default, what the op's declaration says of the row.
+    core: str = ""  #: The call of Llama 3 8B that the rows make, in each dtype and block size.
+    name: str = ""  #: Stands in the ids in place of the test's own.
+
+    def rows_for(self, options: Options) -> Iterable[Row]:
+        return self.rows(options) if callable(self.rows) else self.rows
+
+    def __call__(self, test: Test) -> Test:
+        vars(test).setdefault("groups", []).insert(0, self)
         return test
 
-    return add
+
+def cases(rows: Rows = ({},), *marks: pytest.MarkDecorator, **settings: Any) -> Group:
+    """A decorator, which can be stacked. The settings are those of `Group`."""
+    return Group(rows if callable(rows) else list(rows), marks, **settings)
+
+
+def rule(name: str, op: str = "", uses: Sequence[str] = ()) -> pytest.MarkDecorator:
+    """The rule that a test is for, the backend method that it tests, and other methods that it tests on the way."""
+    if name not in RULES:
+        raise KeyError(name)
+    return pytest.mark.rule(name, op, *uses)
 
 
 def word(value: object) -> str:
     """A parameter as it stands in an id, which needs no quoting in a shell."""
     if isinstance(value, tuple | list):
         return "+".join(map(word, value)) or "none"
-    return str(value).removeprefix("torch.").lower()
+    return dtype_name(value).lower()
+
+
+@cache
+def required_parameters(test: Callable[..., None]) -> list[str]:
+    parameters = inspect.signature(test).parameters.values()
+    return [p.name for p in parameters if p.default is p.empty and p.kind is not p.VAR_KEYWORD]
 
 
 @dataclass(frozen=True)
-class Spec:
+class CaseSpec:
     """One case, before it meets a backend."""
 
     test: Callable[..., None]
-    params: Row
+    group: Group
+    row: Row
     depth: Depth
-    marks: tuple[pytest.MarkDecorator, ...]  #: Those of this row; the test has its own.
 
     @cached_property
-    def area(self) -> str:
-        return self.test.__module__.rpartition(".")[2].split("_")[1]
+    def arguments(self) -> dict[str, Any]:
+        return {name.lstrip("_"): value for name, value in self.row.items()}
 
     @cached_property
-    def label(self) -> str:
-        return ",".join(f"{name}={word(value)}" for name, value in self.params.items() if name[0] != "_")
+    def fixtures(self) -> list[str]:
+        return [name for name in required_parameters(self.test) if name not in self.arguments]
 
     @cached_property
-    def id(self) -> str:
-        return "/".join(filter(None, (self.area, self.test.__name__.removeprefix("test_"), self.label)))
-
-    @cached_property
-    def all_marks(self) -> list[pytest.Mark]:
-        return [*(mark.mark for mark in self.marks), *getattr(self.test, "pytestmark", [])]
+    def marks(self) -> list[pytest.MarkDecorator]:
+        """Those of this row; the test has its own."""
+        dtypes = [word(value) for value in self.row.values() if isinstance(value, torch.dtype)]
+        return [*self.group.marks, markers.dtype(*dtypes)] if dtypes else list(self.group.marks)
 
     @cached_property
     def needs(self) -> markers.Needs:
-        return markers.Needs.of(self.all_marks)
+        return markers.Needs.of([*(mark.mark for mark in self.marks), *getattr(self.test, "pytestmark", [])])
+
+    @cached_property
+    def _rule_mark(self) -> tuple[str, ...]:
+        marks = getattr(self.test, "pytestmark", [])
+        return next((mark.args for mark in marks if mark.name == "rule"), ("", ""))
 
     @property
     def rule(self) -> str:
-        return str(next(mark.args[0] for mark in self.all_marks if mark.name == "rule"))
+        return self._rule_mark[0]
 
     @property
     def op(self) -> str:
-        return str(
-            self.params.get("op") or next((m.args[1] for m in self.all_marks if m.name == "rule" and m.args[1]), "")
-        )
+        return str(self.arguments.get("op") or self._rule_mark[1])
+
+    @property
+    def methods(self) -> set[str]:
+        return {self.op, *self._rule_mark[2:]} - {""}
 
     @property
     def dtype(self) -> str:
-        return word(self.params.get("dtype", ""))
+        return word(self.row.get("dtype", ""))
+
+    @cached_property
+    def area(self) -> str:
+        """The word after `test_` in the name of its file, or in a file that spans areas that of its op."""
+        of_file = self.test.__module__.rpartition(".")[2].split("_")[1]
+        if of_file not in AREAS and self.op in declared():
+            return declared()[self.op].area
+        return of_file
+
+    @cached_property
+    def label(self) -> str:
+        return ",".join(f"{name}={word(value)}" for name, value in self.row.items() if name[0] != "_")
+
+    @cached_property
+    def id(self) -> str:
+        name = self.group.name or self.test.__name__.removeprefix("test_")
+        return "/".join(filter(None, (self.area, name, self.label)))
+
+    @cached_property
+    def reach(self) -> Reach:
+        if self.group.reach:
+            return self.group.reach
+        op = declared().get(self.op)
+        return "hardening" if op and not op.serves(self.arguments) else "serving"
 
     @property
-    def arguments(self) -> dict[str, Any]:
-        return {name.lstrip("_"): value for name, value in self.params.items()}
+    def revision(self) -> int:
+        """Its op's, plus any of its file's, which a file needs whose cases are not all of declared ops."""
+        revisions = [self.test.__globals__.get("REVISION", 1)]
+        if self.op in declared():
+            revisions.append(declared()[self.op].revision)
+        return 1 + sum(revision - 1 for revision in revisions)
 
-    @property
-    def fixtures(self) -> list[str]:
-        code = self.test.__code__
-        return [name for name in code.co_varnames[: code.co_argcount] if name in FIXTURES]
+    def blank(self, backend: str, simulated: bool, device: str = "") -> Case:
+        """Its row in the record until it has run."""
+        case = Case(self.id, backend, device, self.area, "not-run", "the run ended before this case")
+        case.rule, case.op, case.dtype, case.simulated = self.rule, self.op, self.dtype, simulated
+        case.reach, case.core, case.revision = self.reach, self.group.core, self.revision
+        return case
+
+    def is_selected(self, options: Options) -> bool:
+        return options.selects(self.id, self.depth) and options.reach in ("all", self.reach)
 
 
-def expand(test: Callable[..., None], options: Options) -> Iterator[Spec]:
+def expand(test: Callable[..., None], options: Options) -> Iterator[CaseSpec]:
     """Every case of one test, at any depth. A row that an earlier group has given is left out."""
     seen = set()
-    for group in vars(test).get("groups") or [Group([{}], "smoke", 0, ())]:
-        for number, row in enumerate(group.rows(options) if callable(group.rows) else group.rows):
-            dtypes = [word(value) for value in row.values() if type(value).__name__ == "dtype"]
-            marks = (*group.marks, markers.dtype(*dtypes)) if dtypes else tuple(group.marks)
-            spec = Spec(test, row, "smoke" if number < group.smoke else group.depth, marks)
+    for group in vars(test).get("groups") or [Group(depth="smoke")]:
+        for number, row in enumerate(group.rows_for(options)):
+            spec = CaseSpec(test, group, row, "smoke" if number < group.smoke else group.depth)
             if spec.id not in seen:
                 seen.add(spec.id)
                 yield spec
 
 
-def suite_modules() -> list[ModuleType]:
-    return [importlib.import_module(m.name) for m in pkgutil.iter_modules(suites.__path__, f"{suites.__name__}.")]
-
-
-def catalogue(options: Options) -> list[Spec]:
+def catalogue(options: Options) -> list[CaseSpec]:
     """The cases that these options select, found without pytest, whose arguments could narrow them."""
-    return [
-        spec
-        for module in suite_modules()
-        for name, test in vars(module).items()
-        if name.startswith("test_") and inspect.isfunction(test)
-        for spec in expand(test, options)
-        if options.selects(spec.id, spec.depth)
-    ]
+    found = []
+    for module in pkgutil.iter_modules(suites.__path__, f"{suites.__name__}."):
+        for name, test in vars(importlib.import_module(module.name)).items():
+            if name.startswith("test_") and inspect.isfunction(test):
+                found += [spec for spec in expand(test, options) if spec.is_selected(options)]
+    return found

@@ -4,6 +4,7 @@ import contextlib
 import fnmatch
 import os
 import signal
+import sys
 import threading
 import uuid
 from collections.abc import Generator
@@ -12,39 +13,61 @@ from typing import Any
 import msgspec
 import pytest
 
+from conformance.harness import provenance
+from conformance.harness.boundary import cleaned
+from conformance.harness.context import Plan, RunContext
 from conformance.harness.lease import is_leased
-from conformance.harness.nursery import CAN_FORK, Nursery
 from conformance.harness.scheduler import CardScheduling
-from conformance.harness.setting import Plan, Setting
-from conformance.models.answer import answers
+from conformance.harness.supervisor import Supervisor
+from conformance.harness.survey import Installation
+from conformance.models.answer import add_answers
 from reports import journal, store, terminal, text, views
 from reports.outcome import Exit, exit_status
-from reports.record import Case, Run, Settings
+from reports.record import Case, Run
+
+
+def header(installations: list[Installation]) -> list[str]:
+    """It asks after each lease, so that one that cannot be had stops the run before that has a directory."""
+    lines = []
+    for each in installations:
+        cards = ", ".join(f"{card.index} {card.name}" for card in each.cards) or each.state
+        lines.append(f"{each.name}{' (simulated)' if each.simulated else ''}: {cards}")
+        lines += [f"{finding.severity}: {finding.cause} {finding.next_step}" for finding in each.findings]
+        lines += [f"waiting for another run on card {card.index}" for card in each.cards if is_leased(each, card)]
+    return lines
 
 
 class Controller:
-    def __init__(self, config: pytest.Config, setting: Setting, nursery: Nursery) -> None:
-        assert setting.directory
-        self.config, self.setting, self.nursery, self.directory = config, setting, nursery, setting.directory
-        options = setting.options
-        settings = Settings(options.depth, options.seed, options.timeout, options.require or bool(os.environ.get("CI")))
-        self.run = Run(id=uuid.uuid4().hex, started=store.now(), settings=settings, stack=setting.stack)
+    def __init__(self, config: pytest.Config, context: RunContext, supervisor: Supervisor) -> None:
+        self.context, self.supervisor = context, supervisor
+        self.run = Run(
+            id=uuid.uuid4().hex, started=store.now(), settings=context.options.settings(), stack=context.stack
+        )
+        self.header = header(context.installations)
         self.plan: Plan | None = None
+        self.session: pytest.Session | None = None
         self.workers: dict[str, int] = {}
-        self.cut_short = False
-        self.record(journal.Line(run=self.run))
+        self.interruptible = False
+        self.cut_short = self.concluded = False
+        restore = contextlib.ExitStack()
+        config.add_cleanup(restore.close)
         if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGTERM, signal.SIGHUP):
+            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
                 if signal.getsignal(number) != signal.SIG_IGN:
-                    previous = signal.signal(number, self.interrupt)
-                    config.add_cleanup(lambda n=number, p=previous: signal.signal(n, p))  # type: ignore[misc,arg-type]
+                    restore.callback(signal.signal, number, signal.signal(number, self.interrupt))
+        self.directory = context.directory = provenance.claim_directory(context.options.out, context.installations)
+        self.hold = journal.hold(self.directory)
+        self.record(journal.Line(run=self.run))
 
     def interrupt(self, number: int, _: object) -> None:
-        if not self.cut_short:
-            raise KeyboardInterrupt(signal.Signals(number).name)
+        if not (self.cut_short or self.concluded):
+            self.cut_short = True
+            self.complain(f"the run was interrupted ({signal.Signals(number).name})")
+            if self.interruptible:
+                raise KeyboardInterrupt
 
     def complain(self, problem: str) -> None:
-        if problem not in self.run.problems:
+        if (problem := cleaned(problem)) not in self.run.problems:
             self.run.problems.append(problem)
 
     def record(self, line: journal.Line) -> None:
@@ -54,7 +77,7 @@ class Controller:
             self.complain(f"the journal could not be written: {error}")
 
     def adopt_plan(self, worker: str) -> None:
-        plan = msgspec.msgpack.decode((self.setting.scratch / f"plan-{worker}").read_bytes(), type=Plan)
+        plan = msgspec.msgpack.decode((self.context.scratch / f"plan-{worker}").read_bytes(), type=Plan)
         self.workers[worker] = plan.pid
         if self.plan is None:
             self.plan = plan
@@ -62,24 +85,23 @@ class Controller:
             self.run.cases = [row for rows in plan.rows.values() for row in rows]
             self.record(journal.Line(run=self.run))
 
-    def pytest_report_header(self) -> list[str]:
-        lines = []
-        for site in self.setting.sites:
-            cards = ", ".join(f"{card.index} {card.name}" for card in site.cards) or site.state
-            lines.append(f"{site.name}{' (simulated)' if site.simulated else ''}: {cards}")
-            lines += [f"  {finding.severity}: {finding.cause} {finding.next_step}" for finding in site.findings]
-            lines += [f"  waiting for another run on card {card.index}" for card in site.cards if is_leased(site, card)]
-        return [text.line(line, 1000) for line in (*lines, f"run directory: {self.directory}")]
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionstart(self, session: pytest.Session) -> None:
+        self.session = session
 
-    @pytest.hookimpl(optionalhook=True)
-    def pytest_xdist_setupnodes(self, specs: list[Any]) -> None:
-        for spec in specs:
-            if CAN_FORK and spec.popen and not spec.python:
-                spec.python = self.nursery.interpreter
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection(self) -> None:
+        """pytest ends a session in order only if it has started, so an earlier signal has waited until now."""
+        self.interruptible = True
+        if self.cut_short:
+            raise KeyboardInterrupt
+
+    def pytest_report_header(self) -> list[str]:
+        return [text.line(line, 1000) for line in (*self.header, f"run directory: {self.directory}")]
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
-        node.workerinput["conformance"] = str(self.setting.scratch)
+        node.workerinput["conformance"] = str(self.context.scratch)
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_xdist_make_scheduler(self) -> CardScheduling:
@@ -102,12 +124,14 @@ class Controller:
         if report.failed:
             self.complain(f"{report.nodeid} could not be collected: {report.longreprtext.strip().splitlines()[-1]}")
 
-    def pytest_internalerror(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
+    def pytest_internalerror(self, excinfo: pytest.ExceptionInfo[BaseException]) -> bool:
         self.complain(f"the suite itself failed: {excinfo.exconly().strip().splitlines()[-1]}")
+        return True
 
     def pytest_keyboard_interrupt(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
-        self.cut_short = True
-        self.complain(f"the run was interrupted ({excinfo.value or 'Ctrl-C'})")
+        if not self.cut_short:
+            self.cut_short = True
+            self.complain(f"the run was interrupted ({excinfo.value or 'Ctrl-C'})")
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         assert self.plan
@@ -116,8 +140,10 @@ class Controller:
         elif report.passed or report.when == "teardown":
             return
         else:
+            # Such as a worker's death, which may come after the case has its result.
             for row in self.plan.rows[report.nodeid]:
-                row.message = row.cause = f"pytest did not run this case: {report.longreprtext.strip()[-300:]}"
+                if row.status == "not-run":
+                    row.message = row.cause = f"pytest did not run this case: {cleaned(report.longreprtext)[-300:]}"
         for row in self.plan.rows[report.nodeid]:
             self.record(journal.Line(case=row))
 
@@ -131,34 +157,52 @@ class Controller:
         return None
 
     @pytest.hookimpl(wrapper=True, trylast=True)
-    def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None, None, None]:
+    def pytest_sessionfinish(self) -> Generator[None, None, None]:
+        self.interruptible = False
         if self.cut_short:
             for pid in self.workers.values():
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(pid, signal.SIGKILL)
         yield
-        self.nursery.close()
-        ids = {row.id for rows in self.plan.rows.values() for row in rows} if self.plan else set()
-        options = self.setting.options
-        unmatched = [pattern for pattern in options.case if self.plan and not fnmatch.filter(ids, pattern)]
-        for pattern in unmatched:
-            self.complain(f"--case {pattern} matches no selected case at depth {options.depth}")
         self.conclude()
-        if session.exitstatus != pytest.ExitCode.USAGE_ERROR:
-            session.exitstatus = Exit.USAGE if unmatched and not ids else exit_status(self.run)
+
+    def pytest_unconfigure(self) -> None:
+        if not self.concluded:
+            self.complain("the run could not start")
+            self.conclude()
+            print(f"conformance: {text.line('; '.join(self.run.problems), 2000)}", file=sys.stderr)
 
     def conclude(self) -> None:
+        self.concluded = True
+        self.supervisor.close()
         if self.plan:
             self.run.cases = [row for rows in self.plan.rows.values() for row in rows]
+        selects_nothing = self.check_selection()
         self.run.finished = None if self.cut_short else store.now()
-        self.cut_short = True  # A signal from here on must not tear the record.
-        self.run.answers = answers(self.setting.options.target, self.run)
+        add_answers(self.context.options.target, self.run)
         try:
             views.write_run(self.run, self.directory)
         except OSError as error:
             self.complain(f"the run directory could not be written: {error}")
         else:
             (self.directory / journal.JOURNAL).unlink()
+        self.hold.close()
+        if self.session and self.session.exitstatus != pytest.ExitCode.USAGE_ERROR:
+            self.session.exitstatus = Exit.USAGE if selects_nothing else exit_status(self.run)
+
+    def check_selection(self) -> bool:
+        """Complain of what was asked for and has no case. Says whether the `--case` patterns select nothing at all."""
+        if self.plan is None:
+            return False
+        options = self.context.options
+        ids, tested = {case.id for case in self.run.cases}, {case.backend for case in self.run.cases}
+        for pattern in options.case:
+            if not fnmatch.filter(ids, pattern):
+                self.complain(f"--case {pattern} matches no selected case at depth {options.depth}")
+        for each in self.context.installations:
+            if options.overridden and each.name not in tested and (options.backend or not tested):
+                self.complain(f"--overridden leaves no case for {each.name}: it overrides no selected method")
+        return bool(options.case) and not ids
 
     @pytest.hookimpl(trylast=True)
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:

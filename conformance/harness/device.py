@@ -8,12 +8,15 @@ from typing import Any, NamedTuple
 
 from backends.registry import UnknownBackend
 from backends.spec import Unsupported
-from conformance.harness import server
+from conformance.device import server
+from conformance.device.server import Handle, Program
+from conformance.harness.boundary import OWN_FRAMES, SEARCHED
+from conformance.harness.errors import AdapterFault, DeviceFault, HostFault
 from conformance.harness.process import Process
-from conformance.harness.server import Handle
-from conformance.harness.verdict import DeviceFault, Verdict, Violation
+from conformance.oracle.rules import Observations, Violation
 
-Program = Callable[..., Any]
+#: The replies that are an exception with only a message.
+RAISED = {"unsupported": Unsupported, "unknown": UnknownBackend, "slip": AdapterFault, "host": HostFault}
 
 
 class Judged(NamedTuple):
@@ -26,9 +29,9 @@ class Judged(NamedTuple):
 class Device:
     """Runs programs, `program(backend, *args)`, within the case's time limit."""
 
-    def __init__(self, process: Process, verdict: Verdict, seconds: float, holds_card: bool = True) -> None:
-        self.process, self.verdict, self.holds_card = process, verdict, holds_card
-        self.check = verdict.check
+    def __init__(self, process: Process, observed: Observations, seconds: float, holds_card: bool = True) -> None:
+        self.process, self.observed, self.holds_card = process, observed, holds_card
+        self.check = observed.check
         self.limit = self.seconds_left = seconds
         #: The device has raised, so only a new process is trustworthy.
         self.tainted = False
@@ -39,6 +42,11 @@ class Device:
     def submit(self, program: Program, *args: Any, allowance: float | None = None, **kwargs: Any) -> None:
         """Start a program; `result` gives the answers in order. With an `allowance`, it is off the case's clock."""
         self._send(program, args, kwargs, None, allowance)
+
+    def run_within(self, allowance: float, program: Program, *args: Any) -> Any:
+        """Run a program off the case's clock."""
+        self.submit(program, *args, allowance=allowance)
+        return self.result()
 
     def run(self, program: Program, *args: Any, **kwargs: Any) -> Any:
         self.submit(program, *args, **kwargs)
@@ -53,40 +61,47 @@ class Device:
 
     def result(self) -> Any:
         reply = self._timed(self._allowances.popleft(), self.process.receive)
-        self.verdict.methods |= reply.methods
-        self.verdict.kernels |= reply.kernels
-        if reply.kind == "unsupported":
-            raise Unsupported(reply.value)
+        self.observed.methods |= reply.methods
+        self.observed.kernels |= reply.kernels
+        if reply.kind in RAISED:
+            raise RAISED[reply.kind](reply.value)
         if reply.kind == "violation":
             raise Violation(*reply.value)
-        if reply.kind == "unknown":
-            raise UnknownBackend(reply.value)
         if reply.kind == "error":
             self.tainted = True
-            raise DeviceFault("error", reply.value, op=reply.op, stderr=self.process.output() + reply.trace)
+            stderr = self.process.output.shown() + OWN_FRAMES.sub("", reply.trace)
+            fault = DeviceFault("error", reply.value, op=reply.op, stderr=stderr)
+            fault.immediate = bool(reply.op) and not reply.op_returned
+            raise fault
         return reply.value
 
     def finish(self) -> None:
         """End the case in the process, which may still raise what was queued."""
         while self._allowances:
             self.result()
-        if fallbacks := self.run(server.finish, self.process.output()):
+        if fallbacks := self.run(server.finish, self.process.output.searchable()):
             # Some runtimes warn once per op and process, so a second case would hear nothing.
             self.tainted = True
             raise Violation("device.no-fallback", f"ran on the host instead: {', '.join(fallbacks)}")
+        if self.process.output.overflowed:
+            self.tainted = True
+            printed = f"the device printed over {SEARCHED >> 20} MiB of distinct lines in one case"
+            raise HostFault(f"{printed}, too much to search for fallbacks: lower its log level")
 
     def _send(self, program: Program, args: Any, kwargs: Any, keep: int | None, allowance: float | None) -> None:
         self._timed(allowance, lambda seconds: self.process.send(seconds, program, args, kwargs, keep))
         self._allowances.append(allowance)
 
     def _timed(self, allowance: float | None, action: Callable[[float], Any]) -> Any:
+        on_the_clock = allowance is None
+        limit, seconds = (self.limit, self.seconds_left) if allowance is None else (allowance, allowance)
         start = time.monotonic()
         try:
-            return action(self.seconds_left if allowance is None else allowance)
+            return action(seconds)
         except DeviceFault as fault:
             if fault.status == "timeout":
-                fault.args = (f"the device did not answer within {self.limit if allowance is None else allowance:g} s",)
+                fault.args = (f"the device did not answer within {limit:g} s",)
             raise
         finally:
-            if allowance is None:
+            if on_the_clock:
                 self.seconds_left -= time.monotonic() - start

@@ -10,22 +10,34 @@ from pathlib import Path
 import psutil
 
 from backends.locks import open_lock
-from backends.spec import Card, Unsupported
-from conformance.harness.survey import Site
+from backends.spec import Card, GiB
+from conformance.harness.errors import HostFault
+from conformance.harness.survey import Installation
 
 #: The worker and the device process each hold host copies of what is on the card.
 HOST_COPIES = 2
-LARGE = 2 << 30
+#: Cases that need more of the host's memory than this take turns.
+LARGE = 2 * GiB
 
 
-def lease_names(site: Site, cards: Sequence[Card]) -> list[str]:
+def lease_names(installation: Installation, cards: Sequence[Card]) -> list[str]:
     """By id, in one order for every run: indices differ with the visibility variables."""
-    return [] if site.is_host else sorted(f"{site.device_type}-{card.id}.lease" for card in cards)
+    if installation.is_host:
+        return []
+    return sorted(f"{installation.device_type}-{card.id}.lease" for card in cards)
 
 
-def is_leased(site: Site, card: Card) -> bool:
-    for name in lease_names(site, [card]):
-        with open_lock(name) as file:
+def open_lease(name: str) -> FileIO:
+    try:
+        return open_lock(name)
+    except OSError as error:
+        advice = "let every user write to that folder, or name another in CONFORMANCE_LEASE_DIR"
+        raise HostFault(f"cannot lease a card: {error}: {advice}") from None
+
+
+def is_leased(installation: Installation, card: Card) -> bool:
+    for name in lease_names(installation, [card]):
+        with open_lease(name) as file:
             try:
                 fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
             except BlockingIOError:
@@ -45,7 +57,7 @@ class Leases:
             self.release()
             self.waited = False
             for name in names:
-                self.held[name] = open_lock(name)
+                self.held[name] = open_lease(name)
                 start = time.monotonic()
                 fcntl.flock(self.held[name], fcntl.LOCK_EX)
                 self.waited |= time.monotonic() - start > 0.05
@@ -55,14 +67,19 @@ class Leases:
             self.held.popitem()[1].close()
 
 
+def need_host_memory(size: int) -> None:
+    """Before allocating: running out later would look like the vendor's crash."""
+    free = psutil.virtual_memory().available
+    if size > free:
+        raise HostFault(f"needs {size / GiB:.1f} GiB of host memory, and {free / GiB:.1f} GiB are free")
+
+
 @contextlib.contextmanager
-def host_memory(scratch: Path, on_card: int) -> Iterator[None]:
-    """Large cases take turns across the workers, and are `unsupported` where the host has no room for one."""
-    if on_card <= LARGE:
-        yield
-        return
-    with (scratch / "large").open("w") as turn:
-        fcntl.flock(turn, fcntl.LOCK_EX)
-        if (needed := HOST_COPIES * on_card) > psutil.virtual_memory().available:
-            raise Unsupported(f"needs {needed / 2**30:.0f} GiB of free host memory: use a larger host")
+def host_memory(scratch: Path, on_card: int, card_is_host: bool) -> Iterator[None]:
+    """Large cases take turns across the workers, and are `not-run` where the host has no room for one."""
+    copies = HOST_COPIES * on_card
+    with contextlib.ExitStack() as stack:
+        if copies + (on_card if card_is_host else 0) > LARGE:
+            fcntl.flock(stack.enter_context((scratch / "large").open("w")), fcntl.LOCK_EX)
+            need_host_memory(copies)
         yield

@@ -2,13 +2,16 @@
 
 import argparse
 import math
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import Any, Literal
 
 from conformance.models.config import Model
-from reports.record import AREAS, DEPTHS, Depth
+from reports.outcome import UsageError
+from reports.record import AREAS, DEPTHS, Depth, Settings
 
 PREFIX = "conformance_"
 
@@ -19,6 +22,8 @@ class Options:
     area: list[str] = field(default_factory=list)
     case: list[str] = field(default_factory=list)
     depth: Depth = "standard"
+    reach: Literal["serving", "all"] = "all"
+    overridden: bool = False
     seed: int = 0
     devices: list[int] | None = None
     timeout: float = 120.0
@@ -32,17 +37,25 @@ class Options:
 
     @classmethod
     def parse(cls, args: argparse.Namespace) -> "Options":
-        given = {f.name: value for f in fields(cls) if (value := getattr(args, PREFIX + f.name, None)) is not None}
-        return cls(**given)
+        given = {f.name: getattr(args, PREFIX + f.name, None) for f in fields(cls)}
+        return cls(**{name: value for name, value in given.items() if value is not None})
+
+    def check(self) -> None:
+        if "power" in self.area and not self.power_budget:
+            raise UsageError("the power area can switch the host off, so it also needs --power-budget WATTS")
+        if self.power_budget and "power" not in self.area:
+            raise UsageError("--power-budget applies only with --area power")
+
+    def settings(self) -> Settings:
+        require = self.require or bool(os.environ.get("CI"))
+        return Settings(self.depth, self.seed, self.timeout, require, self.reach, self.overridden)
 
     def words(self) -> list[str]:
         """The command line that gives these options."""
         words, defaults = [], Options()
-        for name in (f.name for f in fields(self) if getattr(self, f.name) != getattr(defaults, f.name)):
-            flag, value = "--" + name.replace("_", "-"), getattr(self, name)
-            value = ",".join(map(str, value)) if name == "devices" else value
-            for each in value if isinstance(value, list) else [value]:
-                words += [flag] if each is True else [f"{flag}={each}"] if str(each)[:1] == "-" else [flag, str(each)]
+        for name, value in vars(self).items():
+            if value != getattr(defaults, name):
+                words += spelled("--" + name.replace("_", "-"), value)
         return words
 
     def selects(self, case_id: str, depth: Depth) -> bool:
@@ -51,6 +64,26 @@ class Options:
             and (not self.area or case_id.partition("/")[0] in self.area)
             and (not self.case or any(fnmatchcase(case_id, pattern) for pattern in self.case))
         )
+
+
+def spelled(flag: str, value: Any) -> list[str]:
+    if value is True:
+        return [flag]
+    if flag == "--devices":
+        return [flag, ",".join(map(str, value))]
+    if isinstance(value, list):
+        return [word for each in value for word in spelled(flag, each)]
+    # By itself, such a value would be taken for an option.
+    return [f"{flag}={value}"] if str(value).startswith("-") else [flag, str(value)]
+
+
+class Once(argparse.Action):
+    """For an option that a user might take to be repeatable, where argparse would drop all but the last."""
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, value: Any, flag: str | None = None) -> None:
+        if getattr(namespace, self.dest, None) not in (None, value):
+            raise argparse.ArgumentError(self, "can be given only once")
+        setattr(namespace, self.dest, value)
 
 
 def whole_number(least: int) -> Callable[[str], int]:
@@ -86,13 +119,17 @@ def declare(add: Callable[..., object], timeout_flag: str = "--timeout") -> None
     option("area", "only this area; repeatable", action="append", type=str.lower, choices=AREAS)
     option("case", "only the cases whose id matches this pattern; repeatable", action="append", metavar="ID")
     option("depth", "how many cases (default: standard)", type=str.lower, choices=DEPTHS)
+    option("reach", "serving: only calls that engines make (default: all)", type=str.lower, choices=("serving", "all"))
+    option("overridden", "only the methods that the backend itself overrides", action="store_true")
     option("seed", "seed of all inputs (default: 0)", type=whole_number(0), metavar="N")
-    option("devices", "card indices, such as 0,2 (default: all)", type=indices, metavar="LIST")
+    option("devices", "card indices, such as 0,2 (default: all)", type=indices, metavar="LIST", action=Once)
     option("timeout", "limit on one case's device work (default: 120)", timeout_flag, type=positive, metavar="SECONDS")
     option("require", "absent hardware gives exit status 3, as it does where CI is set", action="store_true")
     option("all_modes", "test each mode that the installed stack supports", action="store_true")
     option("out", "the run directory, new or empty (default: under results/)", type=Path, metavar="DIR")
-    option("model", "add the cases of a model: a preset, folder, config.json or Hugging Face id", metavar="M")
+    option(
+        "model", "add the cases of a model: a preset, folder, config.json or Hugging Face id", metavar="M", action=Once
+    )
     option("tp", "tensor-parallel size for --model (default: 1)", type=whole_number(1), metavar="N")
     option(
         "power_budget",

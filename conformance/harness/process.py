@@ -6,19 +6,18 @@ import os
 import re
 import signal
 import socket
-import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from conformance.harness.nursery import SOCKET
+from conformance.device.server import Program, Reply
+from conformance.device.wire import Wire
+from conformance.harness.boundary import Output, cleaned
+from conformance.harness.errors import DeviceFault, HostFault
 from conformance.harness.runtime import NO_PLUGINS
-from conformance.harness.server import Reply
-from conformance.harness.verdict import DeviceFault, HostFault
-from conformance.harness.wire import Wire
+from conformance.harness.supervisor import SOCKET
 
-STDERR_KEPT = 16_000
 #: A process in uninterruptible driver sleep outlives SIGKILL; the run goes on without it.
 REAP_SECONDS = 30.0
 
@@ -33,19 +32,18 @@ def out_of_memory_kills() -> int:
 class Process:
     def __init__(self, scratch: Path, variables: dict[str, str], *, plugins: bool, cold: bool = False) -> None:
         """`plugins` keeps the user's plugin autoload; without it, and unless `cold`, the start is a quick fork."""
-        warm = not plugins and not cold
-        request = {"variables": variables if plugins else NO_PLUGINS | variables, "warm": warm}
-        self.line = socket.socket(socket.AF_UNIX)
-        ours, theirs = socket.socketpair()
-        ours.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 22)
-        theirs.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 22)
-        self.wire = Wire(ours)
-        self.read_up_to = 0
+        if not plugins:
+            variables = NO_PLUGINS | variables
+        request = {"variables": variables, "warm": not plugins and not cold}
         try:
-            with theirs:
-                self.log = tempfile.TemporaryFile("ab+", dir=scratch)  # noqa: SIM115 - open until `close`
+            self.line = socket.socket(socket.AF_UNIX)
+            ours, theirs = socket.socketpair()
+            for end in (ours, theirs):
+                end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 22)
+            self.wire, self.output = Wire(ours), Output()
+            with theirs, open(self.output.descriptor, "wb") as output:
                 self.line.connect(str(scratch / SOCKET))
-                socket.send_fds(self.line, [b" "], [theirs.fileno(), self.log.fileno()])
+                socket.send_fds(self.line, [b" "], [theirs.fileno(), output.fileno()])
             self.line.sendall(json.dumps(request).encode() + b"\n")
             self.news = self.line.makefile("rb", buffering=0)
             self.pid = int(self.news.readline())
@@ -53,17 +51,6 @@ class Process:
             raise HostFault(f"could not start a device process: {error}") from error
         self.ended, self.kills_before = False, out_of_memory_kills()
         self.exit_code: int | None = None
-
-    def output(self) -> str:
-        """What the process wrote, natively too, since `forget_output`: both ends of it, if it is long."""
-        start, size = self.read_up_to, os.fstat(self.log.fileno()).st_size
-        parts = [(size - start, start)]
-        if size - start > STDERR_KEPT:
-            parts = [(STDERR_KEPT // 2, start), (STDERR_KEPT // 2, size - STDERR_KEPT // 2)]
-        return b"\n[...]\n".join(os.pread(self.log.fileno(), *part) for part in parts).decode(errors="replace")
-
-    def forget_output(self) -> None:
-        self.read_up_to = os.fstat(self.log.fileno()).st_size
 
     def wait(self, seconds: float) -> bool:
         """Whether the process has ended within that time."""
@@ -93,16 +80,16 @@ class Process:
 
     def close(self) -> None:
         self.kill()
-        for resource in (self.news, self.line, self.wire.connection, self.log):
+        for resource in (self.news, self.line, self.wire.connection, self.output):
             resource.close()
 
-    def send(self, seconds: float, program: Callable[..., Any], args: Any, kwargs: Any, keep: int | None) -> None:
+    def send(self, seconds: float, program: Program, args: Any, kwargs: Any, keep: int | None) -> None:
         with self._supervised(seconds):
             self.wire.send((program, args, kwargs, keep))
 
     def receive(self, seconds: float) -> Reply:
         with self._supervised(seconds):
-            reply: Reply = self.wire.receive()
+            reply: Reply = cleaned(self.wire.receive())
         return reply
 
     @contextlib.contextmanager
@@ -116,7 +103,7 @@ class Process:
                 os.kill(self.pid, signal.SIGUSR1)
             self.wait(0.1)
             self.kill()
-            raise DeviceFault("timeout", "the device did not answer in time", stderr=self.output()) from None
+            raise DeviceFault("timeout", "the device did not answer in time", stderr=self.output.shown()) from None
         except ConnectionError:
             self.wait(5)
             self.kill()
@@ -127,9 +114,9 @@ class Process:
             return HostFault("the process that supervises device processes is gone")
         if self.exit_code == -signal.SIGKILL and out_of_memory_kills() > self.kills_before:
             return HostFault("the host ran out of memory and killed the device process")
+        stderr = self.output.shown()
         if self.exit_code >= 0:
-            return DeviceFault(
-                "crashed", f"the device process exited with status {self.exit_code}", stderr=self.output()
-            )
-        name = next((known.name for known in signal.Signals if known == -self.exit_code), f"signal {-self.exit_code}")
-        return DeviceFault("crashed", f"the device process died of {name}", signal=name, stderr=self.output())
+            return DeviceFault("crashed", f"the device process exited with status {self.exit_code}", stderr=stderr)
+        names = {known.value: known.name for known in signal.Signals}
+        name = names.get(-self.exit_code, f"signal {-self.exit_code}")
+        return DeviceFault("crashed", f"the device process died of {name}", signal=name, stderr=stderr)

@@ -8,9 +8,9 @@ import time
 from importlib import metadata
 from pathlib import Path
 
-from conformance.harness.survey import Site
+from conformance.harness.survey import Installation
 from reports.journal import JOURNAL
-from reports.outcome import UsageError
+from reports.outcome import UsageError, users_paths
 from reports.record import BackendInfo, CardInfo, Stack
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -31,7 +31,7 @@ def version() -> str:
         return "checkout"
 
 
-def stack_of(sites: list[Site]) -> Stack:
+def stack_of(installations: list[Installation]) -> Stack:
     return Stack(
         suite=version(),
         revision=revision(),
@@ -39,14 +39,15 @@ def stack_of(sites: list[Site]) -> Stack:
         os=f"{platform.system()} {platform.release()} {platform.machine()}",
         host=platform.node(),
         backends={
-            site.name: BackendInfo(
-                site.state,
-                site.reason,
-                site.simulated,
-                [CardInfo(str(card.index), card.id, card.name) for card in site.visible],
-                site.versions,
+            installation.name: BackendInfo(
+                installation.state,
+                installation.reason,
+                installation.simulated,
+                [CardInfo(str(card.index), card.id, card.name) for card in installation.visible],
+                installation.versions,
+                installation.revision,
             )
-            for site in sites
+            for installation in installations
         },
     )
 
@@ -56,18 +57,16 @@ def refuse_used(directory: Path | None) -> None:
         raise UsageError(f"--out: {directory} is not an empty directory, and a run never overwrites: name a new one")
 
 
-def claim_directory(directory: Path | None, sites: list[Site]) -> Path:
+def claim_directory(directory: Path | None, installations: list[Installation]) -> Path:
     """A run directory that no other run has, even one that starts at the same moment."""
     refuse_used(directory)
-    try:
+    with users_paths():
         if directory is None:
             Path("results").mkdir(exist_ok=True)
-            names = re.sub(r"[^\w-]+", "_", "-".join(site.name for site in sites))[:60]
+            names = re.sub(r"[^\w-]+", "_", "-".join(installation.name for installation in installations))[:60]
             directory = Path(tempfile.mkdtemp(prefix=time.strftime(f"%Y%m%d-%H%M%S-{names}-"), dir="results"))
             directory.chmod(Path("results").stat().st_mode & 0o777)
         directory.mkdir(parents=True, exist_ok=True)
         (directory / JOURNAL).touch(exist_ok=False)
         (directory / "allure-results").mkdir()
-    except OSError as error:
-        raise UsageError(f"cannot create the run directory: {error}") from None
     return directory.resolve()

@@ -1,26 +1,31 @@
 """Ask child processes what each backend is and which cards it has, without taking one."""
 
 import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
 from backends import machine, registry
 from backends.spec import Card, Finding, Unsupported
-from conformance.harness import server
+from conformance.device import server
+from conformance.device.server import Variables
+from conformance.device.watched import AdapterSlip, Watched, ask
 from conformance.harness.device import Device
+from conformance.harness.errors import AdapterFault, DeviceFault, HostFault
 from conformance.harness.options import Options
 from conformance.harness.process import Process
-from conformance.harness.verdict import DeviceFault, HostFault, Verdict
+from conformance.oracle.rules import Observations
 from reports import text
 from reports.outcome import UsageError
 from reports.record import STACK_KEYS
 
 IMPORT_SECONDS = 120.0
+BEHIND_ATTEND = {"attention", "varlen_attention", "paged_attention"}
 
 
 @dataclass(frozen=True)
-class Site:
+class Installation:
     """One backend on this machine."""
 
     name: str
@@ -30,17 +35,28 @@ class Site:
     stderr: str = ""
     traces: list[str] = field(default_factory=list)
     modes: list[str] = field(default_factory=list)
+    revision: int = 1
     simulated: bool = False
     is_host: bool = False
     forkable: bool = False
     acquire_seconds: float = 0.0
     release_seconds: float = 0.0
-    environment: dict[str, str] = field(default_factory=dict)
+    environment: Variables = field(default_factory=Variables)
+    overridden: set[str] = field(default_factory=set)
     visible: list[Card] = field(default_factory=list)
     cards: list[Card] = field(default_factory=list)  #: Those of `visible` that the run may use.
-    pins: dict[int, dict[str, str]] = field(default_factory=dict)
+    pins: dict[int, Variables] = field(default_factory=dict)
     versions: dict[str, str] = field(default_factory=dict)
     findings: list[Finding] = field(default_factory=list)
+
+    @property
+    def forks(self) -> bool:
+        # A fork has imported torch already, which is too late for the backend's own variables.
+        return self.forkable and not self.environment
+
+    @property
+    def restarts_at_once(self) -> bool:
+        return self.forks and (self.is_host or self.simulated)
 
     def pinned(self, card: Card) -> tuple[dict[str, str], int]:
         """The variables for a process that is to hold this card, and the index that it has under them."""
@@ -48,100 +64,111 @@ class Site:
         return pin, 0 if pin else card.index
 
     def start(self, scratch: Path, variables: dict[str, str], cold: bool = False) -> Process:
-        # A fork has imported torch already, which is too late for the backend's own variables.
-        cold = cold or bool(self.environment)
-        return Process(scratch, self.environment | variables, plugins=not self.forkable, cold=cold)
+        return Process(scratch, self.environment | variables, plugins=not self.forkable, cold=cold or not self.forks)
 
 
-def read_class(_: server.Watched, name: str) -> Site:
+def read_class(_: Watched, name: str) -> Installation:
     cls = registry.load(name)
-    if not (traces := cls.traces()):
-        return Site(name, "absent", cls.device_type, simulated=cls.simulated)
-    return Site(
-        name,
-        "present",
-        cls.device_type,
+    if not cls.device_type:
+        raise AdapterSlip("the adapter sets no `device_type`, so the host would be tested in its card's place")
+    found = Installation(name, "absent", ask(cls, "device_type"), simulated=ask(cls, "simulated"))
+    if not (traces := ask(cls, "traces")()):
+        return found
+    settings = ("revision", "is_host", "forkable", "acquire_seconds", "release_seconds")
+    return replace(
+        found,
+        state="present",
         traces=traces,
-        modes=cls.modes(),
-        simulated=cls.simulated or machine.is_stand_in(),
-        is_host=cls.is_host,
-        forkable=cls.forkable,
-        acquire_seconds=cls.acquire_seconds,
-        release_seconds=cls.release_seconds,
-        environment=cls.environment(),
+        modes=ask(cls, "modes")(),
+        simulated=found.simulated or machine.is_stand_in(),
+        environment=Variables(ask(cls, "environment")()),
+        **{setting: ask(cls, setting) for setting in settings},
     )
 
 
-def read_machine(backend: server.Watched, site: Site) -> Site:
+def read_machine(backend: Watched, found: Installation) -> Installation:
     import torch
 
     if not (cards := backend.cards()):
-        raise RuntimeError(f"no {site.device_type} device is usable, although {' and '.join(site.traces)}")
+        raise RuntimeError(f"no {found.device_type} device is usable, although {' and '.join(found.traces)}")
+    if len({card.id for card in cards}) < len(cards) or len({card.index for card in cards}) < len(cards):
+        raise AdapterSlip("the adapter's `cards` is wrong: two cards have the same id or index")
     versions = {"torch": torch.__version__} | backend.stack()
     return replace(
-        site,
-        simulated=site.simulated or backend.simulated or machine.is_stand_in(),
+        found,
+        simulated=found.simulated or backend.simulated or machine.is_stand_in(),
+        overridden=backend.overridden | (BEHIND_ATTEND if "attend" in backend.overridden else set()),
         visible=cards,
         cards=cards,
-        pins={card.index: backend.pin([card]) for card in cards},
+        pins={card.index: Variables(backend.pin([card])) for card in cards},
         versions={key: str(versions[key]) for key in STACK_KEYS if key in versions},
         findings=backend.preflight(),
     )
 
 
-def look_at(scratch: Path, name: str, all_modes: bool) -> list[Site]:
-    site = Site(name, "broken")
+@contextlib.contextmanager
+def asking(process: Process, seconds: float) -> Iterator[Device]:
+    """A process for a few questions about a backend, whose name or adapter may be the user's mistake."""
     try:
-        with contextlib.closing(Process(scratch, {}, plugins=False)) as process:
-            site = Device(process, Verdict(), IMPORT_SECONDS).run(read_class, name)
-        if site.state == "absent":
-            return [site]
-        if all_modes and site.modes:
-            return [found for mode in site.modes for found in look_at(scratch, mode, False)]
-        with contextlib.closing(site.start(scratch, {})) as process:
-            device = Device(process, Verdict(), site.acquire_seconds)
-            device.run(server.build, name, 1)
-            return [device.run(read_machine, site)]
-    except registry.UnknownBackend as error:
-        raise UsageError(str(error)) from None
+        with contextlib.closing(process):
+            yield Device(process, Observations(), seconds)
+    except (registry.UnknownBackend, AdapterFault) as mistake:
+        raise UsageError(text.line(str(mistake), 1000)) from None
+
+
+def look_at(scratch: Path, name: str, all_modes: bool) -> list[Installation]:
+    found = Installation(name, "broken")
+    try:
+        with asking(Process(scratch, {}, plugins=False), IMPORT_SECONDS) as device:
+            found = device.run(read_class, name)
+        if all_modes and found.modes:
+            return [each for mode in found.modes for each in look_at(scratch, mode, False)]
+        if found.state == "present":
+            with asking(found.start(scratch, {}), found.acquire_seconds) as device:
+                device.run(server.build, name, 1)
+                found = device.run(read_machine, found)
     except (DeviceFault, Unsupported) as fault:
-        return [replace(site, state="broken", reason=str(fault), stderr=getattr(fault, "stderr", ""))]
+        found = replace(found, state="broken", reason=str(fault), stderr=getattr(fault, "stderr", ""))
+    # As the user gave it: on its way back it may have been taken for a secret.
+    return [replace(found, name=name)]
 
 
-def import_torch(_: server.Watched) -> None:
-    import torch  # noqa: F401
+def import_torch(_: Watched) -> str:
+    import torch
+
+    return str(torch.__version__)
 
 
 def require_torch(scratch: Path) -> None:
     """Without it there is no reference, and not even a list of cases."""
     try:
-        with contextlib.closing(Process(scratch, {}, plugins=False)) as process:
-            Device(process, Verdict(), IMPORT_SECONDS).run(import_torch)
+        with asking(Process(scratch, {}, plugins=False), IMPORT_SECONDS) as device:
+            device.run(import_torch)
     except DeviceFault as fault:
         raise HostFault(f"torch cannot be imported: {text.line(str(fault))}; try `conformance doctor`") from None
 
 
-def survey(scratch: Path, options: Options) -> list[Site]:
+def survey(scratch: Path, options: Options) -> list[Installation]:
     """The backends that were asked for, or else all that left a trace."""
-    names = options.backend or registry.HARDWARE
-    found = {site.name: site for name in dict.fromkeys(names) for site in look_at(scratch, name, options.all_modes)}
-    if all(site.state == "broken" for site in found.values()):
+    names = dict.fromkeys(options.backend or registry.HARDWARE)
+    by_name = {found.name: found for name in names for found in look_at(scratch, name, options.all_modes)}
+    chosen = list(by_name.values())
+    if all(found.state == "broken" for found in chosen):
         require_torch(scratch)
-    sites = [site for site in found.values() if options.backend or site.state != "absent"]
-    if options.require and not options.backend and all(site.is_host for site in sites):
-        # An accelerator is required and none is named, so each is missing.
-        sites = list(found.values())
+    if not options.backend:
+        traced = [found for found in chosen if found.state != "absent"]
+        # Where an accelerator is required and none is there, each is missing.
+        if not (options.require and all(found.is_host for found in traced)):
+            chosen = traced
     if options.devices is None:
-        return sites
-    only_hosts = all(site.is_host for site in sites)
-    return [
-        select_cards(site, options.devices) if site.state == "present" and only_hosts == site.is_host else site
-        for site in sites
-    ]
+        return chosen
+    # Beside accelerators, the indices are theirs and not the host's.
+    only_hosts = all(found.is_host for found in chosen)
+    return [select_cards(found, options.devices) if found.is_host == only_hosts else found for found in chosen]
 
 
-def select_cards(site: Site, indices: list[int]) -> Site:
-    known = [card.index for card in site.visible]
-    if missing := set(indices) - set(known):
-        raise UsageError(f"--devices: {site.name} has no card {min(missing)}, only {','.join(map(str, known))}")
-    return replace(site, cards=[card for card in site.visible if card.index in indices])
+def select_cards(found: Installation, indices: list[int]) -> Installation:
+    known = [card.index for card in found.visible]
+    if found.state == "present" and (missing := set(indices) - set(known)):
+        raise UsageError(f"--devices: {found.name} has no card {min(missing)}, only {','.join(map(str, known))}")
+    return replace(found, cards=[card for card in found.visible if card.index in indices])

@@ -1,47 +1,98 @@
-"""The pytest hooks of the process that collects and runs cases: an xdist worker, or pytest itself without xdist."""
+"""The pytest hooks and fixtures of the process that collects and runs cases: an xdist worker, or pytest itself."""
 
 import gc
 import os
 from collections.abc import Generator
+from functools import partial
 
+import allure_commons
 import msgspec
 import pytest
 import torch
-from _pytest.runner import runtestprotocol
+from allure_commons.model2 import TestResult
+from allure_pytest.listener import AllureListener
 
-import markers
-from conformance.harness import allure
-from conformance.harness.bench import Bench
-from conformance.harness.catalogue import catalogue, expand
+from backends.spec import Unsupported
+from conformance.harness.case_run import Assignment, CaseRun, assignments
+from conformance.harness.catalogue import CaseSpec, catalogue, expand, required_parameters
+from conformance.harness.context import Plan, RunContext
+from conformance.harness.device import Device
+from conformance.harness.errors import HostFault
+from conformance.harness.holder import CardHolder
+from conformance.harness.launcher import Launcher
 from conformance.harness.lease import lease_names
 from conformance.harness.options import Options
-from conformance.harness.setting import Plan, Setting
-from conformance.harness.trial import Slot, Trial, slots
+from conformance.harness.survey import Installation
+from conformance.oracle.draw import Draw
+from conformance.oracle.rules import Observations, Violation
+from reports import allure, text
 from reports.record import AREAS, DEFAULT_AREAS, FAILURES, Case
 
+Hook = Generator[None, None, None]
+#: pytest's own outcomes are no `Exception`.
+ENDINGS = (Exception, pytest.skip.Exception, pytest.fail.Exception)
 
-def slot_of(item: pytest.Item) -> Slot | None:
+
+def assignment_of(item: pytest.Item) -> Assignment | None:
     """None for the placeholder that pytest makes of a test with no selected case."""
-    slot = getattr(getattr(item, "callspec", None), "params", {}).get("slot")
-    return slot if isinstance(slot, Slot) else None
+    found = getattr(getattr(item, "callspec", None), "params", {}).get("assignment")
+    return found if isinstance(found, Assignment) else None
 
 
-def lane(slot: Slot) -> str:
-    """The host's large cases share one, so that each reuses the memory of the last instead of adding to it."""
-    if slot.site.is_host and slot.spec.needs.memory >= markers.GiB:
-        return "large"
-    return next(iter(lease_names(slot.site, slot.cards[:1])), "")
+def lane(assignment: Assignment) -> str:
+    """The queue of a card, which one worker serves. Any worker takes the host's cases."""
+    return next(iter(lease_names(assignment.installation, assignment.cards[:1])), "")
 
 
 class Worker:
-    def __init__(self, config: pytest.Config, setting: Setting) -> None:
-        self.setting = setting
-        self.bench = Bench(setting.scratch, setting.threads)
-        self.slots: dict[pytest.Item, Slot] = {}
-        self.last_rows: list[Case] = []
-        torch.set_num_threads(setting.threads)
-        if setting.directory:
-            allure.attach(config, setting.directory, setting.stack, self.last_rows)
+    run: CaseRun
+
+    def __init__(self, config: pytest.Config, context: RunContext) -> None:
+        self.context = context
+        self.holder = CardHolder(context.scratch, context.threads)
+        self.assignments: dict[pytest.Item, Assignment] = {}
+        #: The result of the case in hand, once it has one, and whether a report has yet to carry it.
+        self.case: Case | None = None
+        self.unreported = False
+        torch.set_num_threads(context.threads)
+        if context.directory:
+            self._attach_allure(config)
+
+    @pytest.fixture(autouse=True)
+    def case_run(self, request: pytest.FixtureRequest, assignment: Assignment) -> CaseRun:
+        """The case in hand. Asking for it skips the case where its markers are not met."""
+        self.run.begin(request.fixturenames)
+        return self.run
+
+    @pytest.fixture
+    def device(self, case_run: CaseRun) -> Device:
+        """The long-lived process on the card."""
+        return case_run.device
+
+    @pytest.fixture
+    def launcher(self, case_run: CaseRun) -> Launcher:
+        """The card itself, to start and kill processes on."""
+        return case_run.launcher
+
+    @pytest.fixture
+    def draw(self, case_run: CaseRun) -> Draw:
+        """Random inputs, seeded by the run's seed and the case's id."""
+        return case_run.draw
+
+    @pytest.fixture
+    def options(self, case_run: CaseRun) -> Options:
+        """The run's options."""
+        return case_run.options
+
+    @pytest.fixture
+    def installation(self, case_run: CaseRun) -> Installation:
+        """What is known of the backend on this machine."""
+        return case_run.installation
+
+    @pytest.fixture
+    def observed(self, case_run: CaseRun) -> Observations:
+        """What the case has found so far."""
+        return case_run.observed
 
     @pytest.hookimpl(wrapper=True)
     def pytest_collection(self) -> Generator[None, object, object]:
@@ -54,74 +105,139 @@ class Worker:
             gc.enable()
 
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
-        options, params = self.setting.options, []
-        for spec in expand(metafunc.function, options):
-            if options.selects(spec.id, spec.depth):
-                for slot in (slot for site in self.setting.sites for slot in slots(spec, site)):
-                    names = filter(None, (spec.area, spec.depth, spec.dtype, slot.site.device_type))
-                    marks = [*spec.marks, *(getattr(pytest.mark, name) for name in names)]
-                    params.append(pytest.param(slot, id=f"{slot.place}-{spec.label}".rstrip("-"), marks=marks))
-        # The trial supplies the test's arguments, so that selftest can run a case in just the same way.
-        metafunc.fixturenames[:] = ["slot"]
-        metafunc.parametrize("slot", params)
+        if metafunc.definition.get_closest_marker("parametrize"):
+            pytest.fail(f"{metafunc.definition.name} must use `cases` for its rows, which gives each a stable id")
+        options = self.context.options
+        specs = [spec for spec in expand(metafunc.function, options) if spec.is_selected(options)]
+        names = [name for name in required_parameters(metafunc.function) if specs and name in specs[0].arguments]
+        params = []
+        for spec in specs:
+            values = [spec.arguments[name] for name in names]
+            for assignment in self._assign(spec):
+                labels = filter(None, (spec.area, spec.depth, spec.dtype, assignment.installation.device_type))
+                marks = [*spec.marks, *(getattr(pytest.mark, label) for label in labels)]
+                params.append(pytest.param(assignment, *values, id=f"{assignment.place}-{spec.id}", marks=marks))
+        metafunc.parametrize(["assignment", *names], params)
+
+    def _assign(self, spec: CaseSpec) -> list[Assignment]:
+        found = []
+        for installation in self.context.installations:
+            knows_overrides = installation.state == "present"
+            if not (self.context.options.overridden and knows_overrides) or spec.methods & installation.overridden:
+                found += assignments(spec, installation)
+        return found
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
         """Card by card, since acquiring is slow; the cases that need whole cards come after, those with all last."""
-        names = [site.name for site in self.setting.sites]
-        self.slots = {item: slot for item in items if (slot := slot_of(item))}
+        backends = [installation.name for installation in self.context.installations]
+        areas = {area: number for number, area in enumerate(AREAS)}
+        self.assignments = {item: assignment for item in items if (assignment := assignment_of(item))}
 
         def order(item: pytest.Item) -> tuple[object, ...]:
-            slot = self.slots[item]
-            phase = slot.spec.needs.devices is not None, lane(slot), names.index(slot.site.name)
-            return *phase, "lab" in slot.spec.fixtures, AREAS.index(slot.spec.area)
+            assignment = self.assignments[item]
+            spec, backend = assignment.spec, backends.index(assignment.installation.name)
+            takes_all_cards, starts_processes = spec.needs.devices is not None, "launcher" in spec.fixtures
+            return takes_all_cards, lane(assignment), backend, starts_processes, areas.get(spec.area, len(areas))
 
-        items[:] = sorted(self.slots, key=order)
+        items[:] = sorted(self.assignments, key=order)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection_finish(self, session: pytest.Session) -> None:
-        chosen = [self.slots[item] for item in session.items]
+        chosen = {item.nodeid: self.assignments[item] for item in session.items}
+        assert len(chosen) == len(set(session.items)), "two cases share a pytest node id"
+        default = [] if session.testsfailed else catalogue(Options(area=list(DEFAULT_AREAS)))
         plan = Plan(
-            os.getpid(),
-            str(torch.__version__),
-            [] if session.testsfailed else [spec.id for spec in catalogue(Options(area=list(DEFAULT_AREAS)))],
-            [lane(slot) for slot in chosen],
-            {item.nodeid: slot.rows(slot.blank()) for item, slot in zip(session.items, chosen, strict=True)},
+            pid=os.getpid(),
+            torch=str(torch.__version__),
+            catalogue=[spec.id for spec in default],
+            lanes=[lane(self.assignments[item]) for item in session.items],
+            rows={node: assignment.rows(assignment.blank()) for node, assignment in chosen.items()},
         )
-        assert len(plan.rows) == len(set(session.items)), "two cases share a pytest node id"
         name = getattr(session.config, "workerinput", {}).get("workerid", "main")
-        (self.setting.scratch / f"plan-{name}").write_bytes(msgspec.msgpack.encode(plan))
+        (self.context.scratch / f"plan-{name}").write_bytes(msgspec.msgpack.encode(plan))
 
-    def pytest_runtest_protocol(self, item: pytest.Item, nextitem: pytest.Item | None) -> bool | None:
-        """A case has no set-up or tear-down worth reporting, and each report costs a round through the controller."""
-        if not self.setting.sealed:
-            return None
-        item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
-        for report in runtestprotocol(item, log=False, nextitem=nextitem):
-            if report.when == "call" or not report.passed:
-                item.ihook.pytest_runtest_logreport(report=report)
-        item.ihook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
-        return True
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_setup(self, item: pytest.Item) -> Hook:
+        self.run, self.case = CaseRun(self.assignments[item], self.holder, self.context.options), None
+        try:
+            yield
+        except ENDINGS as ending:
+            self._conclude(ending)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_pyfunc_call(self, pyfuncitem: pytest.Function) -> bool:
-        slot = self.slots[pyfuncitem]
-        case = Trial(slot, self.bench, self.setting.options).run()
-        self.last_rows[:] = slot.rows(case)
-        if case.status in ("skipped", "unsupported"):
-            pytest.skip(case.message)
-        if case.status in FAILURES or case.status == "not-run":
-            pytest.fail(f"{case.status}: {case.message}", pytrace=False)
+        """pytest would pass only the arguments that have no default, and rows give others too."""
+        spec = self.run.spec
+        pyfuncitem.obj(**{name: pyfuncitem.funcargs[name] for name in spec.fixtures}, **spec.arguments)
         return True
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_call(self) -> Hook:
+        try:
+            yield
+        except ENDINGS as ending:
+            self._conclude(ending)
+        else:
+            self._conclude(None)
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_teardown(self) -> Hook:
+        try:
+            yield
+        except ENDINGS as ending:
+            if self.case and self.case.status not in FAILURES:
+                self._conclude(HostFault(f"a fixture failed in its teardown: {text.line(str(ending))}"))
+            raise
+
+    def _conclude(self, ending: BaseException | None) -> None:
+        """Make the case's row, and raise the outcome that stands for it in pytest."""
+        if isinstance(ending, pytest.skip.Exception):
+            ending = Unsupported(ending.msg)
+        elif isinstance(ending, pytest.fail.Exception):
+            ending = Violation(self.run.spec.rule or "form.result", str(ending))
+        assert ending is None or isinstance(ending, Exception)
+        self.case = case = self.run.end(ending)
+        self.unreported = True
+        self.holder.streaks.note(self.run.assignment.place, case)
+        message = text.line(case.message, 2000)
+        if case.status in ("skipped", "unsupported"):
+            raise pytest.skip.Exception(message) from None
+        if case.status not in ("passed", "degraded"):
+            raise pytest.fail.Exception(f"{case.status}: {message}", pytrace=False) from None
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(self) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
-        if report.when == "setup":
-            self.last_rows.clear()
-        elif report.when == "call" and self.last_rows:
-            vars(report).update(rows=msgspec.json.encode(self.last_rows).decode(), status=self.last_rows[0].status)
+        if self.case and self.unreported:
+            rows = msgspec.json.encode(self.run.assignment.rows(self.case)).decode()
+            vars(report).update(rows=rows, status=self.case.status)
+            self.unreported = False
         return report
 
     def pytest_sessionfinish(self) -> None:
-        self.bench.close()
+        self.holder.close()
+
+    def _attach_allure(self, config: pytest.Config) -> None:
+        plugins: list[object] = [AllureWriter(self)]
+        if not config.getoption("allure_report_dir", None):
+            plugins.append(AllureListener(config))
+            config.pluginmanager.register(plugins[-1], "conformance-allure")
+        for plugin in plugins:
+            allure_commons.plugin_manager.register(plugin)
+            config.add_cleanup(partial(allure_commons.plugin_manager.unregister, plugin))
+
+
+class AllureWriter:
+    """Makes allure-pytest's results say what the record's rows say, just before they reach the disk."""
+
+    def __init__(self, worker: Worker) -> None:
+        self.worker = worker
+
+    @allure_commons.hookimpl  # type: ignore[untyped-decorator]
+    def report_result(self, result: TestResult) -> None:
+        context, case = self.worker.context, self.worker.case
+        # Rows without a result here, such as those that never ran, get one when the run ends.
+        if case and context.directory:
+            allure.describe(result, self.worker.run.assignment.rows(case)[0], context.stack)
+            allure.write(result, context.directory / allure.RESULTS)

@@ -11,6 +11,7 @@ from reports.text import line
 PREFIX = "model/rank_"
 #: Notes by which a case tells the answer the op that stopped it, or that it was the machine's size and no op.
 OP, TOO_SMALL = "first wrong op", "machine too small"
+BLOCKED, NO_ANSWER = "blocked", "no answer"
 
 
 def test_of(case: Case) -> str:
@@ -56,7 +57,7 @@ def reservations(model: Model, run: Run, backend: str, own: list[Case], others: 
 def conclude(model: Model, run: Run, backend: str) -> tuple[str, list[str]]:
     """The verdict, and the lines that explain it."""
     if run.stack.backends[backend].state == "absent":
-        return "no answer, because the hardware is absent", []
+        return f"{NO_ANSWER}, because the hardware is absent", []
     cases = [case for case in run.cases if case.backend == backend]
     own = [case for case in cases if case.id.startswith(PREFIX)]
     blocking = by_subject(c for c in own if c.status in (*FAILURES, "unsupported") and TOO_SMALL not in c.notes)
@@ -72,22 +73,29 @@ def conclude(model: Model, run: Run, backend: str) -> tuple[str, list[str]]:
         lines.append(f"cases of {', '.join(missing)} were {why}")
     doubts = reservations(model, run, backend, own, [case for case in cases if not case.id.startswith(PREFIX)])
     if blocking:
-        verdict = f"blocked by {', '.join(blocking)}"
+        verdict = f"{BLOCKED} by {', '.join(blocking)}"
+    elif any(test_of(case) == "memory" and TOO_SMALL in case.notes for case in own):
+        verdict = f"{BLOCKED}, because its weights do not fit"
     elif missing:
-        verdict = "no answer, because some of its cases did not run"
+        verdict = f"{NO_ANSWER}, because some of its cases did not run"
     else:
-        verdict = "works" + " with reduced precision" * bool(reduced) + " as far as tested, but:" * bool(doubts)
+        verdict = "works with reduced precision" if reduced else "works"
+        if doubts:
+            verdict += " as far as tested, but:"
     return verdict, lines + doubts
 
 
-def answers(model: Model | None, run: Run) -> list[str]:
-    """One text for each backend."""
+def add_answers(model: Model | None, run: Run) -> None:
+    """One for each backend. A model that is blocked makes the run fail, and one with no answer incomplete."""
     if model is None:
-        return []
+        return
     dtypes = dict.fromkeys([model.dtype, *(scheme.dtype for scheme in model.quantization.schemes)])
     scope = f"{line(model.name, 200)} ({' with '.join(dtypes)}, tp {model.tp}, context up to {context(model)})"
-    texts = []
-    for backend in run.stack.backends:
-        verdict, lines = conclude(model, run, backend)
-        texts.append("\n  - ".join([f"{scope} on {backend}: {verdict}", *(line(text, 600) for text in lines)]))
-    return texts
+    conclusions = {backend: conclude(model, run, backend) for backend in run.stack.backends}
+    for backend, (verdict, lines) in conclusions.items():
+        heading = f"{scope} on {backend}: {verdict}"
+        run.answers.append("\n  - ".join([heading, *(line(text, 600) for text in lines)]))
+        if verdict.startswith(BLOCKED):
+            run.blockers.append(heading)
+        elif verdict.startswith(NO_ANSWER):
+            run.problems.append(heading)

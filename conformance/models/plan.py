@@ -4,11 +4,10 @@ from typing import Any
 
 from conformance.models.config import Model
 from conformance.models.quantization import FP8
+from conformance.oracle.sizes import KEYS, POSITIONS
 
 Row = dict[str, Any]
 
-#: The far ends that the contract names; the answer says how far a model's context was tested.
-KEYS, POSITIONS = 32768, 131072
 #: A decode step and a prefill, each with a ragged last tile.
 TOKENS = 1, 257
 #: A prefill through a matrix has as many tokens as make this many products, which keeps its reference to a second.
@@ -28,60 +27,63 @@ def products(model: Model) -> list[Row]:
     ]
 
 
-def attention(model: Model, batches: list[tuple[str, str]]) -> list[Row]:
-    shape = {"heads": (model.heads, model.kv_heads), "head": model.head}
+def attention(model: Model) -> list[Row]:
+    # Toy models have too few channels to give each key one.
+    telling = "owned" if model.head >= 32 else "normal"
+    rows = []
+    for window in model.windows:
+        shape = {"heads": (model.heads, model.kv_heads), "head": model.head, "window": window}
+        long = (window or KEYS) + 300
+        for batch, recipe, keys in (("ragged", telling, 300), ("ragged", "peaked", 300), ("long", telling, long)):
+            sizes = {"batch": batch, "recipe": recipe, "keys": min(keys, context(model))}
+            rows.append(shape | sizes | {"_scale": model.scale})
+    return rows
+
+
+def norms(model: Model) -> list[Row]:
+    shapes: list[tuple[tuple[int, ...], int]] = [((), model.hidden)]
+    if model.qk_norm:
+        shapes.append(((model.heads,), model.head))
     return [
-        shape | {"window": window, "batch": batch, "recipe": recipe, "keys": keys, "_scale": model.scale}
-        for window in model.windows
-        for batch, recipe in batches
-        for keys in [min(context(model), (window or KEYS) + 300 if batch == "long" else 300)]
+        {"recipe": recipe, "tokens": (tokens, *heads), "width": width, "eps": model.eps}
+        for heads, width in shapes
+        for recipe, tokens in (("normal", 1), ("spikes", 257), ("near-eps", 35), ("large", 6))
     ]
 
 
 def plan(model: Model) -> dict[str, list[Row]]:
     """By test, without its `rank_`. A `dtype` is a name here, since this module must not import torch."""
-    quantization, own = model.quantization, {"dtype": model.dtype}
+    schemes = model.quantization.schemes
+    quantized_to = {scheme.dtype for scheme in schemes}
+    widths = sorted({k for k, _ in model.projections.values()})
     lm_head = {"matrix": "lm_head", "recipe": "positive", "m": 4, "k": model.hidden, "n": model.vocabulary_share}
-    normed = [((), model.hidden), *[((model.heads,), model.head)] * model.qk_norm] * model.rms_norm
-    inputs = sorted({k for k, _ in model.projections.values()})
-    # Toy models have too few channels to give each key one.
-    telling = "owned" if model.head >= 32 else "normal"
-    batches = [("ragged", telling), ("ragged", "peaked"), ("long", telling)]
     rope = {"head": model.head, "rotary": model.rotary, "positions": min(model.positions, POSITIONS)}
+    decoder = {"heads": (model.heads, model.kv_heads), "head": model.head, "rotary": model.rotary}
+    decoder |= {"qk_norm": model.qk_norm, "qkv_bias": model.qkv_bias, "_eps": model.eps}
+    ranks = {"world": model.tp, "width": model.hidden, "logits": model.vocabulary_share}
+    head_counts = sorted({model.heads, model.kv_heads})
+
+    def rows_of(rows: list[Row], needed: bool = True) -> list[Row]:
+        return [{"dtype": model.dtype} | row for row in rows] if needed else []
+
     return {
         "memory": [{"weights": model.weight_bytes, "tp": model.tp}],
-        "norm": [
-            own | {"recipe": recipe, "tokens": (tokens, *heads), "width": width, "eps": model.eps}
-            for heads, width in normed
-            for recipe, tokens in (("normal", 1), ("spikes", 257), ("near-eps", 35), ("large", 6))
-        ],
-        "rope": [
-            own | {"tokens": tokens, "heads": heads} | rope
-            for heads in sorted({model.heads, model.kv_heads})
-            for tokens in TOKENS
-        ],
-        "swiglu": [own | {"tokens": tokens, "width": model.intermediate} for tokens in TOKENS if model.swiglu],
-        "linear": [own | row for row in [*products(model) * quantization.plain, lm_head]],
+        "norm": rows_of(norms(model), model.rms_norm),
+        "rope": rows_of([{"tokens": count, "heads": heads} | rope for heads in head_counts for count in TOKENS]),
+        "swiglu": rows_of([{"tokens": count, "width": model.intermediate} for count in TOKENS], model.swiglu),
+        "linear": rows_of(products(model), model.quantization.plain) + rows_of([lm_head]),
         "scaled": [
             {"dtype": scheme.dtype, "out": model.dtype, "scales": scheme.scales} | row
-            for scheme in quantization.schemes
+            for scheme in schemes
             for row in products(model)
         ],
-        "cast": [own | {"to": FP8, "width": k} for k in inputs if any(s.dtype == FP8 for s in quantization.schemes)],
-        "quantize": [
-            own | {"to": "int8", "width": k} for k in inputs if any(s.dtype == "int8" for s in quantization.schemes)
-        ],
-        "prefill": [own | row for row in attention(model, batches)],
-        "decode": [own | row for row in attention(model, batches)],
-        "cache_write": [own | {"tokens": tokens, "kv_heads": model.kv_heads, "head": model.head} for tokens in TOKENS],
+        "cast": rows_of([{"to": FP8, "width": width} for width in widths], FP8 in quantized_to),
+        "quantize": rows_of([{"to": "int8", "width": width} for width in widths], "int8" in quantized_to),
+        "prefill": rows_of(attention(model)),
+        "decode": rows_of(attention(model)),
+        "cache_write": rows_of([{"tokens": n, "kv_heads": model.kv_heads, "head": model.head} for n in TOKENS]),
         "sampling": [{"classes": model.vocabulary}],
-        "seeding": [own],
-        "decoder": [
-            own
-            | {"heads": (model.heads, model.kv_heads), "head": model.head, "rotary": model.rotary}
-            | {"qk_norm": model.qk_norm, "qkv_bias": model.qkv_bias, "_eps": model.eps}
-        ]
-        * (model.swiglu and model.rms_norm),
-        "collectives": [own | {"world": model.tp, "width": model.hidden, "logits": model.vocabulary_share}]
-        * (model.tp > 1),
+        "seeding": rows_of([{}]),
+        "decoder": rows_of([decoder], model.swiglu and model.rms_norm),
+        "collectives": rows_of([ranks], model.tp > 1),
     }

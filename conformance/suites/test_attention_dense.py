@@ -5,12 +5,13 @@ from typing import Any
 import torch
 
 import markers
-from conformance.checks.kernel import judge, judge_history, judge_speed
 from conformance.harness.catalogue import cases, rule
 from conformance.harness.device import Device
-from conformance.inputs import attention
-from conformance.inputs.draw import Draw
-from conformance.inputs.grids import BF16, FLOATS, FP16, FP32, KEYS, TOKENS, edges, grid, pairwise
+from conformance.ops.attention import inputs
+from conformance.ops.judge import judge, judge_history, judge_speed
+from conformance.oracle.draw import Draw
+from conformance.oracle.grids import BF16, FLOATS, FP16, FP32, edges, grid, pairwise
+from conformance.oracle.sizes import KEYS, TOKENS
 
 MASKS = ["bhqk", "bqk", "hqk", "qk", "bk", "bhk", "qk-short", "hqk-short", "k-short"]
 COMBINED = pairwise(
@@ -43,13 +44,13 @@ WINDOWED = pairwise(
 @cases(grid(dtype=[FP16, FP32], keys=[1025, 4200], queries=[34, 130], heads=(1, 1), causal=True))
 @cases(grid(dtype=BF16, keys=16, queries=[*edges(2049), TOKENS], heads=(1, 1)))
 @cases(grid(dtype=BF16, batch=[2, 7, 33, 257], keys=17, causal=True))
-@cases(grid(dtype=BF16, batch=65537, keys=1, heads=(1, 1)))
+@cases(grid(dtype=BF16, batch=65537, keys=1, heads=(1, 1)), reach="hardening")
 @cases(grid(dtype=BF16, batch=2, keys=200, heads=(4, 2), causal=[False, True], recipe=["normal", "rising", "falling"]))
 @cases(COMBINED)
 @cases(grid(dtype=BF16, keys=KEYS, heads=(1, 1), causal=True), depth="full")
 @cases(grid(dtype=BF16, batch=65, keys=KEYS, queries=1, heads=(8, 8)), markers.memory(20 * markers.GiB), depth="full")
 def test_dense(device: Device, draw: Draw, dtype: torch.dtype, **shape: Any) -> None:
-    judge(device, attention.dense(draw, dtype, **shape))
+    judge(device, inputs.dense(draw, dtype, **shape))
 
 
 @rule("precision.bound", "attention")
@@ -58,7 +59,7 @@ def test_dense(device: Device, draw: Draw, dtype: torch.dtype, **shape: Any) -> 
 @cases(grid(dtype=BF16, window=[1024, 4096], keys=[4300, KEYS], queries=33))
 @cases(grid(dtype=BF16, window=[255, 1024], keys=2100, heads=(1, 1)))
 def test_dense_window(device: Device, draw: Draw, dtype: torch.dtype, **shape: Any) -> None:
-    judge(device, attention.dense(draw, dtype, **shape))
+    judge(device, inputs.dense(draw, dtype, **shape))
 
 
 @rule("precision.bound", "attention")
@@ -67,7 +68,7 @@ def test_dense_window(device: Device, draw: Draw, dtype: torch.dtype, **shape: A
 @cases(grid(dtype=FLOATS, mask="late", causal=[False, True], queries=19, keys=1500))
 @cases(grid(dtype=BF16, mask="bk", queries=[1, 16], keys=8193))
 def test_dense_mask(device: Device, draw: Draw, dtype: torch.dtype, **shape: Any) -> None:
-    judge(device, attention.dense(draw, dtype, batch=2, heads=(4, 2), **shape))
+    judge(device, inputs.dense(draw, dtype, batch=2, heads=(4, 2), **shape))
 
 
 @rule("edges.hidden", "attention")
@@ -75,23 +76,24 @@ def test_dense_mask(device: Device, draw: Draw, dtype: torch.dtype, **shape: Any
 @cases(grid(dtype=FLOATS, queries=[80, 9, 1], window=17))
 @cases(grid(dtype=FLOATS, queries=[80, 9], mask="hqk", causal=[False, True]))
 def test_dense_hidden(device: Device, draw: Draw, dtype: torch.dtype, **shape: Any) -> None:
-    judge(device, attention.loudly_hidden(attention.dense(draw, dtype, keys=80, **shape)), "edges.hidden")
+    judge(device, inputs.loudly_hidden(inputs.dense(draw, dtype, keys=80, **shape)), "edges.hidden")
 
 
 @rule("edges.empty", "attention")
 @cases(grid(dtype=FLOATS, batch=0, causal=[False, True]), smoke=1)
 @cases(grid(dtype=FLOATS, queries=0))
 def test_dense_empty(device: Device, draw: Draw, dtype: torch.dtype, **shape: Any) -> None:
-    judge(device, attention.dense(draw, dtype, **shape), "edges.empty")
+    judge(device, inputs.dense(draw, dtype, **shape), "edges.empty")
 
 
 @rule("edges.no-key", "attention")
-@cases(grid(dtype=FLOATS, how=["mask", "causal"]))
+@cases(grid(dtype=FLOATS, how="mask"))
+@cases(grid(dtype=FLOATS, how="causal"), reach="hardening")
 def test_dense_no_key(device: Device, draw: Draw, dtype: torch.dtype, how: str) -> None:
     if how == "causal":
-        call = attention.dense(draw, dtype, queries=40, keys=23, causal=True)
+        call = inputs.dense(draw, dtype, queries=40, keys=23, causal=True)
     else:
-        call = attention.dense(draw, dtype, batch=2, queries=40, keys=70, mask="bqk")
+        call = inputs.dense(draw, dtype, batch=2, queries=40, keys=70, mask="bqk")
         call["mask"][0, :, ::3] = False
     judge(device, call, "edges.empty")
 
@@ -101,12 +103,12 @@ def test_dense_no_key(device: Device, draw: Draw, dtype: torch.dtype, how: str) 
 def test_dense_options(device: Device, draw: Draw, dtype: torch.dtype, queries: int) -> None:
     """A mask remembered by shape would outlive the options that made it."""
     for options in ({"causal": True}, {}, {"window": 5}, {"window": 9}, {"causal": True}):
-        judge(device, attention.dense(draw, dtype, keys=24, queries=queries, **options), "effects.history")
-    judge_history(device, *(attention.dense(draw, dtype, keys=24, queries=queries, causal=True) for _ in range(2)))
+        judge(device, inputs.dense(draw, dtype, keys=24, queries=queries, **options), "effects.history")
+    judge_history(device, *(inputs.dense(draw, dtype, keys=24, queries=queries, causal=True) for _ in range(2)))
 
 
 @rule("precision.bound", "attention")
 @cases(grid(dtype=BF16, keys=512, heads=(8, 2), causal=True))
 @cases(grid(dtype=BF16, keys=2048, queries=128, heads=(8, 2), causal=True))
 def test_speed_dense(device: Device, draw: Draw, dtype: torch.dtype, **shape: Any) -> None:
-    judge_speed(device, attention.dense(draw, dtype, "normal", **shape))
+    judge_speed(device, inputs.dense(draw, dtype, "normal", **shape))

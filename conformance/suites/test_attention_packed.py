@@ -4,12 +4,13 @@ from typing import Any
 
 import torch
 
-from conformance.checks.kernel import judge, judge_speed
 from conformance.harness.catalogue import cases, rule
 from conformance.harness.device import Device
-from conformance.inputs import attention
-from conformance.inputs.draw import Draw
-from conformance.inputs.grids import BF16, FLOATS, KEYS, TOKENS, edges, grid, pairwise
+from conformance.ops.attention import inputs
+from conformance.ops.judge import judge, judge_speed
+from conformance.oracle.draw import Draw
+from conformance.oracle.grids import BF16, FLOATS, edges, grid, pairwise
+from conformance.oracle.sizes import KEYS, TOKENS
 
 #: Query and key lengths of each sequence.
 BATCHES = {
@@ -43,7 +44,7 @@ COMBINED = pairwise(
 
 def judge_batch(device: Device, draw: Draw, rule: str, dtype: torch.dtype, batch: str, **shape: Any) -> None:
     queries, keys = BATCHES[batch]
-    judge(device, attention.packed(draw, dtype, keys=keys, queries=queries, **shape), rule)
+    judge(device, inputs.packed(draw, dtype, keys=keys, queries=queries, **shape), rule)
 
 
 @rule("precision.bound", "varlen_attention")
@@ -58,8 +59,9 @@ def test_packed(device: Device, draw: Draw, **shape: Any) -> None:
     judge_batch(device, draw, "precision.bound", **shape)
 
 
-@rule("edges.empty", "varlen_attention", also=["edges.no-key"])
-@cases(grid(dtype=FLOATS, batch=["empty-first", "no-queries", "no-keys", "few-keys", "nothing"], causal=True), smoke=1)
+@rule("edges.empty", "varlen_attention")
+@cases(grid(dtype=FLOATS, batch=["empty-first", "no-queries", "no-keys", "nothing"], causal=True), smoke=1)
+@cases(grid(dtype=FLOATS, batch="few-keys", causal=True), reach="hardening")
 @cases(grid(dtype=BF16, batch=["empty-first", "no-keys"]))
 def test_packed_empty(device: Device, draw: Draw, **shape: Any) -> None:
     judge_batch(device, draw, "edges.empty", **shape)
@@ -68,17 +70,17 @@ def test_packed_empty(device: Device, draw: Draw, **shape: Any) -> None:
 @rule("edges.hidden", "varlen_attention")
 @cases(grid(dtype=FLOATS, queries=[80, 9], window=[None, 17]))
 def test_packed_hidden(device: Device, draw: Draw, dtype: torch.dtype, queries: int, window: int | None) -> None:
-    call = attention.packed(draw, dtype, keys=[80], queries=[queries], causal=True, window=window)
-    judge(device, attention.loudly_hidden(call), "edges.hidden")
+    call = inputs.packed(draw, dtype, keys=[80], queries=[queries], causal=True, window=window)
+    judge(device, inputs.loudly_hidden(call), "edges.hidden")
 
 
 @rule("edges.hidden", "varlen_attention")
 @cases(grid(dtype=FLOATS))
 def test_packed_neighbours(device: Device, draw: Draw, dtype: torch.dtype) -> None:
-    judge(device, attention.loud_neighbours(attention.packed(draw, dtype, keys=[20, 45, 7])), "edges.hidden")
+    judge(device, inputs.loud_neighbours(inputs.packed(draw, dtype, keys=[20, 45, 7])), "edges.hidden")
 
 
 @rule("precision.bound", "varlen_attention")
 @cases(grid(dtype=BF16, keys=(384, 100, 28), heads=(8, 2)))
 def test_speed_packed(device: Device, draw: Draw, dtype: torch.dtype, **shape: Any) -> None:
-    judge_speed(device, attention.packed(draw, dtype, "normal", causal=True, **shape))
+    judge_speed(device, inputs.packed(draw, dtype, "normal", causal=True, **shape))

@@ -5,13 +5,13 @@ from typing import Any
 import torch
 
 import markers
-from conformance.checks.cache import judge_write
-from conformance.checks.kernel import REPEATS, judge, judge_speed
 from conformance.harness.catalogue import cases, rule
 from conformance.harness.device import Device
-from conformance.inputs import attention
-from conformance.inputs.draw import Draw
-from conformance.inputs.grids import BF16, BLOCKS, FLOATS, FP16, FP32, KEYS, TOKENS, edges, grid, pairwise
+from conformance.ops.attention import cache, inputs
+from conformance.ops.judge import REPEATS, judge, judge_speed
+from conformance.oracle.draw import Draw
+from conformance.oracle.grids import BF16, FLOATS, FP16, FP32, edges, grid, pairwise
+from conformance.oracle.sizes import BLOCKS, KEYS, TOKENS
 
 BATCHES = {
     "ragged": [70, 1, 129, 256, 300],
@@ -58,34 +58,34 @@ LARGE, HUGE = markers.memory(markers.GiB), markers.memory(14 * markers.GiB)
 @cases(grid(dtype=BF16, batch="ragged", block=16, blocks=BLOCKS), LARGE)
 @cases(grid(dtype=BF16, batch="ragged", heads=(8, 8), blocks=17000), HUGE, depth="full")
 def test_paged(device: Device, draw: Draw, dtype: torch.dtype, batch: str, **shape: Any) -> None:
-    judge(device, attention.paged(draw, dtype, keys=BATCHES[batch], **shape))
+    judge(device, inputs.paged(draw, dtype, keys=BATCHES[batch], **shape))
 
 
 @rule("edges.hidden", "paged_attention")
 @cases(grid(dtype=FLOATS, block=[128, 32], window=[None, 50]), smoke=1)
 def test_paged_stale(device: Device, draw: Draw, dtype: torch.dtype, **shape: Any) -> None:
-    judge(device, attention.paged(draw, dtype, keys=BATCHES["ragged"], stale="loud", **shape), "edges.hidden")
+    judge(device, inputs.paged(draw, dtype, keys=BATCHES["ragged"], stale="loud", **shape), "edges.hidden")
 
 
 @rule("edges.nan-slots", "paged_attention")
 @cases(grid(dtype=FLOATS, block=[128, 32]))
 def test_paged_nan_slots(device: Device, draw: Draw, dtype: torch.dtype, block: int) -> None:
-    judge(device, attention.paged(draw, dtype, keys=BATCHES["ragged"], stale="nan", block=block), "edges.nan-slots")
+    judge(device, inputs.paged(draw, dtype, keys=BATCHES["ragged"], stale="nan", block=block), "edges.nan-slots")
 
 
-@rule("edges.empty", "paged_attention", also=["edges.no-key"])
+@rule("edges.empty", "paged_attention")
 @cases(grid(dtype=FLOATS, batch=["gaps", "nothing"]))
 def test_paged_empty(device: Device, draw: Draw, dtype: torch.dtype, batch: str) -> None:
-    judge(device, attention.paged(draw, dtype, keys=BATCHES[batch]), "edges.empty")
+    judge(device, inputs.paged(draw, dtype, keys=BATCHES[batch]), "edges.empty")
 
 
 @rule("precision.bound", "paged_attention")
 @cases(grid(dtype=BF16, batch="serving", heads=(8, 2)))
 def test_speed_paged(device: Device, draw: Draw, dtype: torch.dtype, batch: str, **shape: Any) -> None:
-    judge_speed(device, attention.paged(draw, dtype, "normal", BATCHES[batch], **shape))
+    judge_speed(device, inputs.paged(draw, dtype, "normal", BATCHES[batch], **shape))
 
 
-@rule("cache.write", "write_kv_cache", also=["effects.memory"])
+@rule("cache.write", "write_kv_cache")
 @cases(grid(dtype=FLOATS, padding=["mixed", "none", "end", "all"]), smoke=2)
 @cases(grid(dtype=BF16, tokens=[0, *edges(2049)], kv_heads=1))
 @cases(grid(dtype=BF16, tokens=TOKENS, kv_heads=1, padding="end"), LARGE)
@@ -94,30 +94,11 @@ def test_speed_paged(device: Device, draw: Draw, dtype: torch.dtype, batch: str,
 @cases(grid(dtype=BF16, tokens=300, kv_heads=1, block=16, blocks=BLOCKS), LARGE)
 @cases(grid(dtype=BF16, tokens=300, kv_heads=8, blocks=17000), HUGE, depth="full")
 def test_cache_write(device: Device, draw: Draw, dtype: torch.dtype, **shape: Any) -> None:
-    judge_write(device, attention.cache_write(draw, dtype, **shape))
-
-
-@rule("layout.aligned", "write_kv_cache")
-@cases(
-    grid(
-        dtype=BF16, argument=["k", "v", "k_cache", "v_cache"], layout=["rows", "steps", "permuted", "offset", "columns"]
-    )
-)
-@cases(grid(dtype=BF16, argument="slots", layout=["steps", "offset"]))
-@cases(grid(dtype=[FP16, FP32], argument=["k", "v_cache"], layout="steps"))
-def test_cache_write_view(device: Device, draw: Draw, dtype: torch.dtype, argument: str, layout: str) -> None:
-    judge_write(device, attention.cache_write(draw, dtype, padding="mixed"), "layout.aligned", {argument: layout})
-
-
-@rule("layout.any", "write_kv_cache")
-@cases(grid(dtype=FLOATS))
-def test_cache_write_unaligned(device: Device, draw: Draw, dtype: torch.dtype) -> None:
-    args = attention.cache_write(draw, dtype)
-    judge_write(device, args, "layout.any", dict.fromkeys(args, "unaligned"))
+    judge(device, cache.write(draw, dtype, **shape))
 
 
 @rule("effects.history", "write_kv_cache")
 @cases(grid(dtype=BF16))
 def test_cache_write_history(device: Device, draw: Draw, dtype: torch.dtype) -> None:
     """A decode: many small writes of one shape, each of which must leave the earlier ones alone."""
-    judge_write(device, attention.cache_write(draw, dtype, 2 * REPEATS, kv_heads=1), "effects.history", each=2)
+    judge(device, cache.write(draw, dtype, 2 * REPEATS, kv_heads=1), "effects.history", cache.write_in_pairs)

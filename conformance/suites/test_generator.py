@@ -2,26 +2,27 @@
 
 import torch
 
-from conformance.checks.sampling import (
+from conformance.harness.catalogue import cases, rule
+from conformance.harness.device import Device
+from conformance.ops.generator import programs
+from conformance.ops.generator.checks import (
     FILLS,
     Stream,
     check_each_other,
     check_no_repeats,
     check_own_past,
     check_range,
-    check_same,
     check_that,
     sampler_for,
     shares,
     stock_recipe,
 )
-from conformance.harness.catalogue import cases, rule
-from conformance.harness.device import Device
-from conformance.inputs.draw import Draw
-from conformance.inputs.grids import BF16, FP16, FP32, Rows, grid
-from conformance.programs import sampling
-from conformance.reference import statistics
+from conformance.oracle import statistics
+from conformance.oracle.compare import check_same
+from conformance.oracle.draw import Draw
+from conformance.oracle.grids import BF16, FP16, FP32, NARROW, Rows, grid
 
+STREAM = ["generator", "manual_seed"]
 OTHERS: Rows = [{"op": "random_", "dtype": torch.int32}, {"op": "multinomial", "_dtype": None}]
 SAMPLERS = [*grid(dtype=[BF16, FP32], op=FILLS), *OTHERS]
 EVERY_DTYPE: Rows = [*SAMPLERS, *grid(dtype=FP16, op=FILLS), {"op": "random_", "dtype": torch.int64}]
@@ -39,13 +40,16 @@ def size(op: str, draws: int) -> int:
 def test_exponential_ends(device: Device, draw: Draw, dtype: torch.dtype) -> None:
     """Samplers divide by these draws, so a 0 picks a token of no probability."""
     draws = Stream(device, sampler_for("exponential_", dtype), draw.seed()).draw(1 << 20)
-    infinite, zero = int(draws.isinf().sum()), int((draws == 0).sum()) if dtype != FP16 else 0
+    check_range(device, sampler_for("exponential_", dtype), draws)
+    infinite = int(draws.isinf().sum())
+    zero = 0 if dtype == FP16 else int((draws == 0).sum())
     device.check(
         "random.exponential-ends", not infinite + zero, f"2^20 draws held inf {infinite} times and 0 {zero} times"
     )
 
 
-@rule("random.replay")
+@rule("random.replay", uses=STREAM)
+@cases(grid(dtype=NARROW, op="uniform_", stream="own"), depth="smoke", core="a seeded generator")
 @cases(BOTH_STREAMS, smoke=2)
 @cases(row | {"stream": "own"} for row in EVERY_DTYPE)
 def test_seed_replays(device: Device, draw: Draw, op: str, dtype: torch.dtype, stream: str) -> None:
@@ -57,10 +61,10 @@ def test_seed_replays(device: Device, draw: Draw, op: str, dtype: torch.dtype, s
         for what, again in (("seeded again", first), ("a new generator", Stream(device, sampler, None, default))):
             again.seed(seed)
             for draws in expected:
-                check_same(device, "random.replay", draws, again.draw(len(draws)), f"{what} with {seed}")
+                check_same(again.draw(len(draws)), draws, "random.replay", f"{what} with {seed}: ")
 
 
-@rule("random.replay")
+@rule("random.replay", uses=STREAM)
 @cases(EVERY_DTYPE, smoke=1)
 def test_state_replays(device: Device, draw: Draw, op: str, dtype: torch.dtype) -> None:
     sampler = sampler_for(op, dtype)
@@ -74,10 +78,10 @@ def test_state_replays(device: Device, draw: Draw, op: str, dtype: torch.dtype) 
         for what, again in (("restored", source), ("restored twice", source), ("restored into another", other)):
             again.restore(state)
             for draws in expected:
-                check_same(device, "random.replay", draws, again.draw(len(draws)), f"a state {what}")
+                check_same(again.draw(len(draws)), draws, "random.replay", f"a state {what}: ")
 
 
-@rule("random.seed-bits")
+@rule("random.seed-bits", uses=STREAM)
 @cases(BOTH_STREAMS, smoke=1)
 def test_seed_bits(device: Device, draw: Draw, op: str, dtype: torch.dtype, stream: str) -> None:
     base = draw.seed()
@@ -89,7 +93,7 @@ def test_seed_bits(device: Device, draw: Draw, op: str, dtype: torch.dtype, stre
         device.check("random.seed-bits", twin == seed, f"seeds {twin:#x} and {seed:#x} give the same stream")
 
 
-@rule("random.independent")
+@rule("random.independent", uses=STREAM)
 @cases(EVERY_DTYPE, smoke=1)
 def test_isolation(device: Device, draw: Draw, op: str, dtype: torch.dtype) -> None:
     """Making, seeding and drawing from one stream must not move another."""
@@ -103,13 +107,13 @@ def test_isolation(device: Device, draw: Draw, op: str, dtype: torch.dtype) -> N
         Stream(device, sampler, draw.seed())
     for number, name in enumerate(("the default stream", "a generator", "a second generator")):
         mixed = torch.cat([draws[number] for draws in rounds])
-        check_same(device, "random.independent", alone[number], mixed, f"{name}, once others are in use")
+        check_same(mixed, alone[number], "random.independent", f"{name}, once others are in use: ")
     streams[1].seed(seeds[1])
     streams[0].seed(draw.seed())
-    check_same(device, "random.independent", alone[1][:257], streams[1].draw(257), "a generator, after manual_seed")
+    check_same(streams[1].draw(257), alone[1][:257], "random.independent", "a generator, after manual_seed: ")
 
 
-@rule("random.independent")
+@rule("random.independent", uses=STREAM)
 @cases(grid(dtype=BF16, op="uniform_", other="next-seed"), smoke=1)
 @cases(row | {"other": other} for row in SAMPLERS for other in ("next-seed", "default"))
 @cases(grid(dtype=FP32, op="uniform_", other="high-bit"))
@@ -121,7 +125,7 @@ def test_streams_differ(device: Device, draw: Draw, op: str, dtype: torch.dtype,
     check_each_other(device, sampler, a.draw(count // 2, calls=2), b.draw(count // 2, calls=2), "two streams")
 
 
-@rule("random.independent")
+@rule("random.independent", uses=STREAM)
 @cases(grid(dtype=[BF16, FP32], op="uniform_"))
 @cases(OTHERS[1:])
 def test_many_seeds(device: Device, op: str, dtype: torch.dtype) -> None:
@@ -136,12 +140,12 @@ def test_many_seeds(device: Device, op: str, dtype: torch.dtype) -> None:
     check_that(device, "random.independent", statistics.correlation(first), "first draws of seeds 0 to 1023: ")
 
 
-@rule("random.independent")
+@rule("random.independent", uses=STREAM)
 @cases(grid(dtype=BF16, op="uniform_", calls=16), smoke=1)
 @cases(row | {"calls": 2} for row in EVERY_DTYPE)
 @cases(row | {"calls": 1024} for row in SAMPLERS)
 @cases(row | {"calls": 16, "stream": "default"} for row in SAMPLERS)
-@cases(grid(dtype=torch.int64, op="random_", calls=2, params=(0, 6_000_000_000)))
+@cases(grid(dtype=torch.int64, op="random_", calls=2, params=(0, 6_000_000_000)), reach="hardening")
 @cases((row | {"calls": 32768} for row in SAMPLERS), depth="full")
 def test_own_past(
     device: Device,
@@ -152,17 +156,15 @@ def test_own_past(
     stream: str = "own",
     params: tuple[int, int] | None = None,
 ) -> None:
-    sampler, count = (
-        sampler_for(op, dtype, params),
-        size(op, 1 << {FP32: 21, FP16: 18}.get(dtype, 20) if calls == 2 else 1 << 18),
-    )
-    count = max(count, size(op, 256 * calls))
+    sampler = sampler_for(op, dtype, params)
+    bits = {FP32: 21, FP16: 18}.get(dtype, 20) if calls == 2 else 18
+    count = size(op, max(1 << bits, 256 * calls))
     # An odd size, since a counter tends to advance by whole blocks.
     draws = Stream(device, sampler, draw.seed(), stream == "default").draw(count // calls + 1, calls=calls)
     check_own_past(device, sampler, draws[:count], calls)
 
 
-@rule("random.independent")
+@rule("random.independent", uses=STREAM)
 @cases(SAMPLERS)
 def test_small_calls(device: Device, draw: Draw, op: str, dtype: torch.dtype) -> None:
     """Decoding draws a few values at a time, for ever."""
@@ -179,7 +181,7 @@ def test_small_calls(device: Device, draw: Draw, op: str, dtype: torch.dtype) ->
 def test_stock_generator(device: Device, draw: Draw, dtype: torch.dtype) -> None:
     seed = draw.seed()
     with stock_recipe(device):
-        first, again, other = device.run(sampling.stock_draws, [seed, seed, seed + 1], dtype)
+        first, again, other = device.run(programs.stock_draws, [seed, seed, seed + 1], dtype)
     check_range(device, sampler_for("uniform_", dtype), first[0], "random.stock")
-    check_same(device, "random.stock", first, again, "two stock generators with one seed")
+    check_same(again, first, "random.stock", "two stock generators with one seed: ")
     device.check("random.stock", not torch.equal(first, other), "stock generators with two seeds draw the same")

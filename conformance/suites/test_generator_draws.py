@@ -7,8 +7,10 @@ import numpy as np
 import torch
 
 import markers
-from conformance.checks.kernel import REPEATS, forgiving
-from conformance.checks.sampling import (
+from conformance.harness.catalogue import cases, rule
+from conformance.harness.device import Device
+from conformance.ops.generator import inputs, programs
+from conformance.ops.generator.checks import (
     FILLS,
     Stream,
     check_distribution,
@@ -18,20 +20,18 @@ from conformance.checks.sampling import (
     check_that,
     sampler_for,
 )
-from conformance.harness.catalogue import cases, rule
-from conformance.harness.device import Device
-from conformance.inputs import probabilities
-from conformance.inputs.draw import Draw
-from conformance.inputs.grids import BF16, FLOATS, FP32, VOCABULARY, edges, grid
-from conformance.programs import sampling
-from conformance.reference import statistics
-from conformance.reference.sampling import cdf, distinct_values, limits
+from conformance.ops.generator.reference import cdf, distinct_values, limits
+from conformance.ops.judge import REPEATS, layout_rule
+from conformance.oracle import statistics
+from conformance.oracle.draw import Draw
+from conformance.oracle.grids import BF16, FLOATS, FP32, edges, grid
+from conformance.oracle.sizes import VOCABULARY
 
 INT8, INT32, INT64 = torch.int8, torch.int32, torch.int64
 FILLED = [*grid(dtype=FLOATS, op=FILLS), {"dtype": INT32, "op": "random_"}]
 
 
-@rule("random.distribution", also=["random.resolution"])
+@rule("random.distribution")
 @cases(grid(dtype=BF16, op=FILLS, draws=1 << 18), smoke=3)
 @cases(grid(dtype=FLOATS, op=FILLS, draws=1 << 21))
 @cases(grid(dtype=FLOATS, op="uniform_", params=[(-3.0, 5.0), (-0.001, 0.001), (-9000.0, -1000.0)]))
@@ -39,7 +39,7 @@ FILLED = [*grid(dtype=FLOATS, op=FILLS), {"dtype": INT32, "op": "random_"}]
 @cases(grid(dtype=[INT8, INT32, INT64], op="random_", params=[(-128, 128), (0, 2), (-3, 4), (5, 6), (-100, 92)]))
 @cases(grid(dtype=torch.uint8, op="random_", params=(0, 256)))
 @cases(grid(dtype=[INT32, INT64], op="random_", params=[(0, 49152), (7, 100_010), (-(2**31), 2**31 - 1)]))
-@cases(grid(dtype=INT64, op="random_", params=[(0, 6_000_000_000), (-(2**40), 2**41)]))
+@cases(grid(dtype=INT64, op="random_", params=[(0, 6_000_000_000), (-(2**40), 2**41)]), reach="hardening")
 @cases(row | {"stream": "default"} for row in FILLED)
 def test_distribution(
     device: Device,
@@ -57,7 +57,7 @@ def test_distribution(
 @rule("random.distribution", "random_")
 @cases(grid(dtype=INT8, params=(-128, 128)))
 @cases(grid(dtype=INT32, params=[(-500, 524), (0, 2**30)]))
-@cases(grid(dtype=INT64, params=[(0, 2**34), (2**40, 2**40 + 1024), (0, 2**45)]))
+@cases(grid(dtype=INT64, params=[(0, 2**34), (2**40, 2**40 + 1024), (0, 2**45)]), reach="hardening")
 def test_low_bits(device: Device, draw: Draw, dtype: torch.dtype, params: tuple[int, int]) -> None:
     """Integers made from floats lose these, and a bad modulus loses the ends."""
     sampler = sampler_for("random_", dtype, params)
@@ -72,6 +72,7 @@ def test_low_bits(device: Device, draw: Draw, dtype: torch.dtype, params: tuple[
 @cases(grid(dtype=FP32, op=FILLS))
 def test_resolution(device: Device, draw: Draw, op: str, dtype: torch.dtype) -> None:
     draws = Stream(device, sampler_for(op, dtype), draw.seed()).draw(1 << 20)
+    check_range(device, sampler_for(op, dtype), draws)
     # A right generator has 23 bits or more, and the count varies by a few hundred.
     found, least = len(np.unique(draws.numpy())), distinct_values(1 << 20, 22)
     device.check(
@@ -79,7 +80,7 @@ def test_resolution(device: Device, draw: Draw, op: str, dtype: torch.dtype) -> 
     )
 
 
-@rule("random.resolution", also=["random.exponential-ends"])
+@rule("random.resolution")
 @cases(grid(dtype=FP32, op=["normal_", "exponential_"], millions=64))
 @cases(grid(dtype=FP32, op="uniform_", millions=16))
 def test_tails(device: Device, draw: Draw, op: str, dtype: torch.dtype, millions: int) -> None:
@@ -90,7 +91,7 @@ def test_tails(device: Device, draw: Draw, op: str, dtype: torch.dtype, millions
         "uniform_": [1e-6, 4e-6, 1.5e-5, 6e-5, 1 - 6e-5, 1 - 1.5e-5, 1 - 4e-6, 1 - 1e-6],
     }[op]
     low, high = max(e for e in x if e < 0.5), min(e for e in x if e > 0.5)
-    found = device.run(sampling.outliers, Stream(device, sampler, draw.seed()).generator, sampler, millions, low, high)
+    found = device.run(programs.outliers, Stream(device, sampler, draw.seed()).generator, sampler, millions, low, high)
     check_range(device, sampler, found)
     total, chance = millions << 20, cdf(sampler, torch.tensor(x, dtype=torch.float64)).numpy()
     below = np.array([int((found < e).sum()) if e < 0.5 else total - int((found >= e).sum()) for e in x])
@@ -109,19 +110,19 @@ def test_tails(device: Device, draw: Draw, op: str, dtype: torch.dtype, millions
 @cases(grid(dtype=FLOATS, params=[(0.0, 1.0), (-0.001, 0.001), (96.0, 100.0)]), smoke=1)
 def test_never_high(device: Device, draw: Draw, dtype: torch.dtype, params: tuple[float, float]) -> None:
     sampler = sampler_for("uniform_", dtype, params)
-    count = int(
-        (Stream(device, sampler, draw.seed()).draw(1 << 21 if dtype == FP32 else 1 << 18) == limits(sampler)[1]).sum()
-    )
+    draws = Stream(device, sampler, draw.seed()).draw(1 << 21 if dtype == FP32 else 1 << 18)
+    check_range(device, sampler, draws)
+    count = int((draws == limits(sampler)[1]).sum())
     device.check("random.high", not count, f"uniform_{params} returned its upper limit {count} times")
 
 
-@rule("random.in-place", also=["edges.empty"])
+@rule("random.in-place")
 @cases(FILLED, smoke=1)
 def test_shapes(device: Device, draw: Draw, op: str, dtype: torch.dtype) -> None:
     sampler = sampler_for(op, dtype)
     generator, drawn = Stream(device, sampler, draw.seed()).generator, []
     for shape in [(), (0,), (3, 0), (64, 65), (2, 2, 8, 8, 8), (2, 3, 2, 3, 5, 32), *((n,) for n in edges(4097))]:
-        filled, returned, _ = device.run(sampling.fill_view, generator, sampler, shape, None)
+        filled, returned, _ = device.run(programs.fill_view, generator, sampler, shape, None)
         device.check(
             "random.in-place", returned, f"for the shape {list(shape)}, the call did not return what it filled"
         )
@@ -132,19 +133,17 @@ def test_shapes(device: Device, draw: Draw, op: str, dtype: torch.dtype) -> None
     check_distribution(device, sampler, Stream(device, sampler, draw.seed()).draw(19, calls=256).view(-1, 19)[:, -3:])
 
 
-@rule("layout.aligned", also=["layout.any"])
-@cases(
-    row | {"layout": layout} for row in FILLED for layout in ("rows", "columns", "transposed", "offset", "unaligned")
-)
+@rule("layout.aligned")
+@cases(row | {"layout": layout} for row in FILLED for layout in ("rows", "transposed", "offset"))
+@cases((row | {"layout": layout} for row in FILLED for layout in ("columns", "unaligned")), reach="hardening")
 def test_fill_view(device: Device, draw: Draw, op: str, dtype: torch.dtype, layout: str) -> None:
-    sampler, broken = sampler_for(op, dtype), "layout.any" if layout == "unaligned" else "layout.aligned"
+    sampler, broken = sampler_for(op, dtype), layout_rule(layout)
     generator = Stream(device, sampler, draw.seed()).generator
-    with forgiving(broken):
-        filled, returned, guard_intact = device.run(sampling.fill_view, generator, sampler, (67, 121), layout)
-    if not (returned and filled.ge(limits(sampler)[0]).all() and guard_intact):
-        return device.check(broken, False, "the call left part of the view unwritten, or wrote outside it")
+    filled, returned, guard_intact = device.run(programs.fill_view, generator, sampler, (67, 121), layout)
+    is_written = returned and filled.ge(limits(sampler)[0]).all()
+    device.check(broken, is_written and guard_intact, "the call left part of the view unwritten, or wrote outside it")
     check_distribution(device, sampler, filled, broken)
-    return check_no_repeats(device, sampler, [filled.flatten()])
+    check_no_repeats(device, sampler, [filled.flatten()])
 
 
 @rule("random.independent")
@@ -161,20 +160,25 @@ def test_large(device: Device, draw: Draw, op: str, dtype: torch.dtype, mib: int
     check_distribution(device, sampler, draws[:: len(draws) >> 18])
 
 
-@rule("random.distribution", "multinomial", also=["random.zero-class"])
+@rule("random.distribution", "multinomial")
 @cases(grid(recipe="skewed", classes=7), smoke=1)
 @cases(grid(recipe="skewed", classes=[2, 33, 129, 1025]))
 @cases(grid(recipe="rare", classes=16))
 @cases(grid(recipe=["long-tail", "flat"], classes=[32000, VOCABULARY]))
 @cases(grid(recipe="skewed", classes=33, stream="default"))
-@cases(grid(recipe="skewed", classes=33, layout=["rows", "columns", "transposed", "steps", "expanded"]))
+@cases(grid(recipe="skewed", classes=33, layout=["rows", "steps", "expanded"]))
+@cases(grid(recipe="skewed", classes=33, layout=["columns", "transposed"]), reach="hardening")
 def test_multinomial(
     device: Device, draw: Draw, recipe: str, classes: int, stream: str = "own", layout: str | None = None
 ) -> None:
-    elements = 1 << 24 if classes > 2000 else 1 << 18 if layout or (recipe == "skewed" and classes == 7) else 1 << 21
-    probs, kinds = probabilities.batch(draw, recipe, classes, min(elements, 1 << 21) // classes, layout != "expanded")
+    elements = 1 << 21
+    if classes > 2000:
+        elements = 1 << 24
+    elif layout or classes == 7:
+        elements = 1 << 18
+    probs, kinds = inputs.batch(draw, recipe, classes, min(elements, 1 << 21) // classes, layout != "expanded")
     generator = Stream(device, sampler_for("multinomial"), draw.seed(), stream == "default").generator
-    picks = device.run(sampling.choose, generator, probs, layout, math.ceil(elements / probs.numel()))
+    picks = device.run(programs.choose, generator, probs, layout, math.ceil(elements / probs.numel()))
     check_picks(device, probs, picks)
     for kind in range(kinds):
         p = probs[kind].double().numpy()
@@ -191,7 +195,7 @@ def test_multinomial(
         )
 
 
-@rule("random.zero-class", "multinomial", also=["edges.empty"])
+@rule("random.zero-class", "multinomial")
 @cases(grid(classes=129, rows=[512, 0]), smoke=1)
 @cases(grid(classes=[1, 2, 1000, 50257, VOCABULARY], rows=54))
 @cases(grid(classes=4, rows=131072))
@@ -199,9 +203,9 @@ def test_multinomial(
 @cases(grid(classes=VOCABULARY, rows=8, calls=56, live=20))
 def test_zero_classes(device: Device, draw: Draw, classes: int, rows: int, calls: int = 1, live: int = 1) -> None:
     """As after top-k. Noise that is 0 once in 2^24 draws picks a dead class, so the last case makes over 10^8."""
-    probs = probabilities.truncated(draw, classes, rows, live)
+    probs = inputs.truncated(draw, classes, rows, live)
     generator = Stream(device, sampler_for("multinomial"), draw.seed()).generator
-    check_picks(device, probs, device.run(sampling.choose, generator, probs, None, calls))
+    check_picks(device, probs, device.run(programs.choose, generator, probs, None, calls))
 
 
 def check_picks(device: Device, probs: torch.Tensor, picks: torch.Tensor) -> None:

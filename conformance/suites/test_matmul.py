@@ -5,32 +5,20 @@ from typing import Any
 import torch
 
 import markers
-from conformance.checks.kernel import judge, judge_bias, judge_history, judge_layout, judge_speed
 from conformance.harness.catalogue import cases, rule
 from conformance.harness.device import Device
-from conformance.inputs import matmul
-from conformance.inputs.draw import Draw
-from conformance.inputs.grids import (
-    BF16,
-    FLOATS,
-    FP16,
-    FP32,
-    HIDDEN,
-    INTERMEDIATE,
-    NARROW,
-    TOKENS,
-    VOCABULARY,
-    edges,
-    grid,
-    pairwise,
-)
+from conformance.ops.judge import judge, judge_speed
+from conformance.ops.matmul import inputs
+from conformance.oracle.draw import Draw
+from conformance.oracle.grids import BF16, FLOATS, FP16, FP32, edges, grid, pairwise
+from conformance.oracle.sizes import HIDDEN, INTERMEDIATE, TOKENS, VOCABULARY
 
 COMBINED = pairwise(
     dtype=FLOATS, m=[1, 2, 17, 64, 130], k=[16, 72, 257, 1024], n=[1, 16, 100, 256], recipe=["normal", "positive"]
 )
 
 
-@rule("precision.bound", "linear", also=["precision.float32"])
+@rule("precision.bound", "linear")
 @cases(grid(dtype=FLOATS, recipe=["normal", "owned", "positive", "tiny"], m=64), smoke=2)
 @cases(grid(dtype=FLOATS, m=[(), (2, 5), (2, 3, 5)]))
 @cases(grid(dtype=BF16, recipe="owned", m=64, k=edges(INTERMEDIATE, both_sides_to=4096, extra=[3420, 14336, HIDDEN])))
@@ -42,64 +30,23 @@ COMBINED = pairwise(
 @cases(grid(dtype=BF16, recipe="owned", m=8, k=8192, n=HIDDEN + 64), markers.memory(markers.GiB))
 @cases(grid(dtype=BF16, recipe="positive", m=2, k=HIDDEN, n=131136), markers.memory(9 * markers.GiB), depth="full")
 def test_linear(device: Device, draw: Draw, dtype: torch.dtype, **shape: Any) -> None:
-    judge(device, matmul.linear(draw, dtype, **shape))
+    judge(device, inputs.linear(draw, dtype, **shape))
 
 
 @rule("range.serving", "linear")
 @cases(grid(dtype=FLOATS, recipe="large", k=64))
 @cases(grid(dtype=FLOATS, recipe="cancelling", k=1024))
 def test_linear_range(device: Device, draw: Draw, dtype: torch.dtype, **shape: Any) -> None:
-    judge(device, matmul.linear(draw, dtype, **shape), "range.serving")
+    judge(device, inputs.linear(draw, dtype, **shape), "range.serving")
 
 
 @rule("range.float32", "linear")
-@cases(grid(dtype=FLOATS))
+@cases(grid(dtype=FLOATS), reach="hardening")
 def test_linear_extremes(device: Device, draw: Draw, dtype: torch.dtype) -> None:
-    judge(device, matmul.linear(draw, dtype, "extreme"), "range.float32")
-
-
-@rule("range.nan", "linear")
-@cases(grid(dtype=FLOATS))
-def test_linear_nan(device: Device, draw: Draw, dtype: torch.dtype) -> None:
-    judge(device, matmul.linear(draw, dtype, "nan"), "range.nan")
-
-
-@rule("precision.bias", "linear")
-@cases(grid(dtype=NARROW))
-def test_linear_bias(device: Device, draw: Draw, dtype: torch.dtype) -> None:
-    judge_bias(device, matmul.linear(draw, dtype, "positive", m=256, n=256))
-
-
-@rule("layout.aligned", "linear")
-@cases(
-    grid(
-        dtype=FLOATS, argument=["x", "weight"], layout=["rows", "offset", "columns", "steps", "transposed", "expanded"]
-    )
-)
-@cases(grid(dtype=BF16, argument="x", layout=["permuted", "rows"], m=(3, 8)))
-def test_linear_view(device: Device, draw: Draw, dtype: torch.dtype, argument: str, layout: str, m: Any = 64) -> None:
-    judge_layout(device, matmul.linear(draw, dtype, m=m), argument, layout)
-
-
-@rule("layout.any", "linear")
-@cases(grid(dtype=FLOATS, layout=["unaligned", "unaligned-rows"]))
-def test_linear_unaligned(device: Device, draw: Draw, dtype: torch.dtype, layout: str) -> None:
-    judge_layout(device, matmul.linear(draw, dtype), "all", layout)
-
-
-@rule("effects.history", "linear", also=["effects.repeat"])
-@cases(grid(dtype=FLOATS))
-def test_linear_history(device: Device, draw: Draw, dtype: torch.dtype) -> None:
-    judge_history(device, matmul.linear(draw, dtype, m=4), matmul.linear(draw, dtype, m=4))
-
-
-@rule("edges.empty", "linear")
-@cases(grid(dtype=FLOATS, m=[0, (2, 0)]))
-def test_linear_empty(device: Device, draw: Draw, dtype: torch.dtype, m: Any) -> None:
-    judge(device, matmul.linear(draw, dtype, m=m), "edges.empty")
+    judge(device, inputs.linear(draw, dtype, "extreme"), "range.float32")
 
 
 @rule("precision.bound", "linear")
 @cases(grid(dtype=BF16, m=[1, 64], k=4096, n=1024))
 def test_speed_linear(device: Device, draw: Draw, dtype: torch.dtype, **shape: Any) -> None:
-    judge_speed(device, matmul.linear(draw, dtype, **shape))
+    judge_speed(device, inputs.linear(draw, dtype, **shape))

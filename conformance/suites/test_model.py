@@ -5,30 +5,28 @@ from typing import Any
 import torch
 
 import markers
-from conformance.checks.decoder import judge_serving
 from conformance.harness.catalogue import cases, rule
 from conformance.harness.device import Device
-from conformance.harness.lab import Lab
-from conformance.inputs import decoder
-from conformance.inputs.draw import Draw
-from conformance.inputs.grids import BF16, FP16, FP32, grid
+from conformance.harness.launcher import Launcher
+from conformance.models.decoder import inputs
+from conformance.models.decoder.judge import judge_serving
+from conformance.oracle.draw import Draw
+from conformance.oracle.grids import BF16, FP16, FP32, grid
 
-ALSO = ["model.agreement", "model.drift", "model.lookup"]
 
-
-@rule("model.logits", also=ALSO)
+@rule("model.logits")
 @cases(grid(dtype=BF16), smoke=1)
 @cases(grid(dtype=BF16, window=100, qk_norm=True, qkv_bias=True))
 @cases(grid(dtype=[FP16, FP32]), depth="full")
 @cases(grid(dtype=BF16, layers=8, head=64, rotary=32, heads=(14, 2)), depth="full")
 def test_decoder(device: Device, draw: Draw, dtype: torch.dtype, **shape: Any) -> None:
-    judge_serving([device], draw, decoder.typical(draw, decoder.Shape(dtype, **shape)))
+    judge_serving([device], draw, inputs.typical(draw, inputs.Shape(dtype, **shape)))
 
 
-@rule("model.logits", also=ALSO)
+@rule("model.logits")
 @markers.capability("collectives")
 @markers.devices(1)
 @cases(grid(dtype=BF16, ranks=2))
 @cases(grid(dtype=BF16, ranks=4, heads=(8, 4)) + grid(dtype=BF16, ranks=8, heads=(16, 8)), depth="full")
-def test_tensor_parallel(lab: Lab, draw: Draw, dtype: torch.dtype, ranks: int, **shape: Any) -> None:
-    judge_serving(lab.open_group(ranks), draw, decoder.typical(draw, decoder.Shape(dtype, **shape)))
+def test_tensor_parallel(launcher: Launcher, draw: Draw, dtype: torch.dtype, ranks: int, **shape: Any) -> None:
+    judge_serving(launcher.open_group(ranks), draw, inputs.typical(draw, inputs.Shape(dtype, **shape)))

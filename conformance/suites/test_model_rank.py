@@ -7,22 +7,24 @@ import torch
 
 import markers
 from backends.spec import Unsupported
-from conformance.checks.cache import judge_write
-from conformance.checks.collectives import judge_all
-from conformance.checks.decoder import judge_sampling, judge_serving
-from conformance.checks.kernel import judge
-from conformance.checks.room import check_weights_fit, need_room, sizing
-from conformance.checks.sampling import check_same, stock_recipe
 from conformance.harness.catalogue import Row, Test, cases, rule
 from conformance.harness.device import Device
-from conformance.harness.lab import Lab
+from conformance.harness.launcher import Launcher
 from conformance.harness.options import Options
-from conformance.inputs import attention, decoder, matmul, norm, rank, rope, swiglu
-from conformance.inputs.draw import Draw
+from conformance.models import rank
+from conformance.models.decoder import inputs as decoder
+from conformance.models.decoder.judge import judge_sampling, judge_serving
 from conformance.models.plan import plan
-from conformance.programs.rank import quantize
-from conformance.programs.sampling import stock_draws
-from conformance.reference.rounding import coarse_roundoff
+from conformance.models.rank import check_weights_fit, need_room, sizing
+from conformance.ops import activation, attention, matmul, norm, rope
+from conformance.ops.declaration import Call
+from conformance.ops.generator.checks import stock_recipe
+from conformance.ops.generator.programs import stock_draws
+from conformance.ops.judge import judge
+from conformance.oracle.compare import check_same
+from conformance.oracle.draw import Draw
+from conformance.oracle.grids import FP32
+from conformance.system.collectives import judge_all
 
 DTYPE_KEYS = "dtype", "out", "to"
 #: More ranks than any one machine has cards. The host would try to start them all.
@@ -48,19 +50,19 @@ def test_rank_memory(device: Device, weights: int, tp: int) -> None:
 @rule("precision.bound", "rms_norm")
 @planned
 def test_rank_norm(device: Device, draw: Draw, dtype: torch.dtype, **shape: Any) -> None:
-    judge(device, norm.typical(draw, dtype, **shape))
+    judge(device, norm.inputs.typical(draw, dtype, **shape))
 
 
 @rule("precision.bound", "rope")
 @planned
 def test_rank_rope(device: Device, draw: Draw, dtype: torch.dtype, **shape: Any) -> None:
-    judge(device, rope.typical(draw, dtype, **shape))
+    judge(device, rope.inputs.typical(draw, dtype, **shape))
 
 
 @rule("precision.bound", "swiglu")
 @planned
 def test_rank_swiglu(device: Device, draw: Draw, dtype: torch.dtype, tokens: int, width: int) -> None:
-    judge(device, swiglu.typical(draw, dtype, tokens, width))
+    judge(device, activation.inputs.typical(draw, dtype, tokens, width))
 
 
 @rule("precision.bound", "linear")
@@ -81,21 +83,14 @@ def test_rank_scaled(device: Device, draw: Draw, dtype: torch.dtype, matrix: str
 @rule("precision.bound", "cast")
 @planned
 def test_rank_cast(device: Device, draw: Draw, dtype: torch.dtype, to: torch.dtype, width: int) -> None:
-    judge(device, matmul.conversion(draw.normal([33, width], dtype, matmul.E4M3_COMMON / 5), to))
+    judge(device, matmul.inputs.conversion(draw, dtype, to, (33, width), matmul.inputs.E4M3_COMMON / 5))
 
 
-@rule("precision.bound")
+@rule("precision.bound", "cast")
 @planned
 def test_rank_quantize(device: Device, draw: Draw, dtype: torch.dtype, to: torch.dtype, width: int) -> None:
-    x = norm.typical(draw, dtype, tokens=33, width=width)["x"]
-    steps, scale = device.run(quantize, x)
-    step = x.double().abs().amax(-1, keepdim=True) / 127
-    error = float(((steps.double() * scale - x.double()).abs() / step).max())
-    # The scale and the quotient may each be rounded.
-    slack = 2 * 127 * coarse_roundoff(torch.float32)
-    message = f"a quantized activation is {error:.3g} steps from its value"
-    device.check("precision.bound", error <= 1 + slack, message)
-    device.check("precision.float32", error <= 0.5 + slack, message)
+    """Quantizing activations to int8 starts by widening them, which is all of it that a backend has a method for."""
+    judge(device, Call("cast", {"t": norm.inputs.typical(draw, dtype, tokens=33, width=width)["x"], "dtype": FP32}))
 
 
 def judge_attention(device: Device, make: Callable[..., Any], scale: float, **shape: Any) -> None:
@@ -109,19 +104,19 @@ def judge_attention(device: Device, make: Callable[..., Any], scale: float, **sh
 @planned
 def test_rank_prefill(device: Device, draw: Draw, batch: str, keys: int, **shape: Any) -> None:
     queries, lengths = rank.BATCHES[batch](keys)
-    judge_attention(device, attention.packed, draw=draw, keys=lengths, queries=queries, causal=True, **shape)
+    judge_attention(device, attention.inputs.packed, draw=draw, keys=lengths, queries=queries, causal=True, **shape)
 
 
 @rule("precision.bound", "paged_attention")
 @planned
 def test_rank_decode(device: Device, draw: Draw, batch: str, keys: int, **shape: Any) -> None:
-    judge_attention(device, attention.paged, draw=draw, keys=rank.BATCHES[batch](keys)[1], **shape)
+    judge_attention(device, attention.inputs.paged, draw=draw, keys=rank.BATCHES[batch](keys)[1], **shape)
 
 
 @rule("cache.write", "write_kv_cache")
 @planned
 def test_rank_cache_write(device: Device, draw: Draw, dtype: torch.dtype, tokens: int, **shape: Any) -> None:
-    judge_write(device, attention.cache_write(draw, dtype, tokens, padding="end" if tokens > 1 else "none", **shape))
+    judge(device, attention.cache.write(draw, dtype, tokens, padding="end" if tokens > 1 else "none", **shape))
 
 
 @rule("random.zero-class", "multinomial")
@@ -138,7 +133,7 @@ def test_rank_seeding(device: Device, draw: Draw, dtype: torch.dtype) -> None:
     """Engines need torch's own generator to load dummy weights, and for any request that has a seed."""
     with stock_recipe(device):
         first, again = device.run(stock_draws, [draw.seed()] * 2, dtype)
-    check_same(device, "random.stock", first, again, "draws from the same seed")
+    check_same(again, first, "random.stock", "draws from the same seed: ")
 
 
 @rule("model.logits")
@@ -151,11 +146,13 @@ def test_rank_decoder(device: Device, draw: Draw, dtype: torch.dtype, **shape: A
 @rule("collectives.sum")
 @markers.devices(1)
 @planned
-def test_rank_collectives(lab: Lab, draw: Draw, dtype: torch.dtype, world: int, width: int, logits: int) -> None:
-    with sizing(lab.verdict):
-        lab.group_cards(world)
-        if world > max(MOST_RANKS, len(lab.cards)):
+def test_rank_collectives(
+    launcher: Launcher, draw: Draw, dtype: torch.dtype, world: int, width: int, logits: int
+) -> None:
+    with sizing(launcher.observed):
+        launcher.group_cards(world)
+        if world > max(MOST_RANKS, len(launcher.cards)):
             raise Unsupported(f"the host runs at most {MOST_RANKS} ranks")
-    group = lab.open_group(world)
+    group = launcher.open_group(world)
     for rows, columns in ((1, width), (33, width), (1, logits)):
-        judge_all(lab, group, draw, dtype, rows, columns)
+        judge_all(launcher, group, draw, dtype, rows, columns)

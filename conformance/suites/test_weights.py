@@ -6,90 +6,83 @@ import torch
 from torch import Tensor
 
 import markers
-from conformance.checks.elements import check_close
-from conformance.checks.sampling import Stream, check_distribution, check_same, sampler_for, stock_recipe
 from conformance.harness.catalogue import cases, rule
 from conformance.harness.device import Device
-from conformance.harness.lab import Lab
-from conformance.inputs.draw import Draw
-from conformance.inputs.grids import BF16, E4M3, E5M2, FLOATS, FP16, FP32, grid
-from conformance.programs import weights
-from conformance.reference.matmul import cast
+from conformance.harness.launcher import Launcher
+from conformance.ops.generator.checks import Stream, check_distribution, sampler_for, stock_recipe
+from conformance.ops.matmul.reference import cast
+from conformance.ops.weights import programs
+from conformance.oracle.compare import check_close, check_same
+from conformance.oracle.draw import Draw
+from conformance.oracle.grids import BF16, E4M3, E5M2, FLOATS, FP16, FP32, NARROW, grid
 
 LOADED = [*FLOATS, torch.int8]
 FP8 = grid(dtype=[E4M3, E5M2])
-COPIED = [
-    *FLOATS,
-    E4M3,
-    E5M2,
-    torch.int8,
-    torch.uint8,
-    torch.int16,
-    torch.int32,
-    torch.int64,
-    torch.float64,
-    torch.bool,
-]
+COPIED = [*FLOATS, E4M3, E5M2, torch.int8, torch.uint8, torch.int16, torch.int32, torch.int64]
+COPIED += [torch.float64, torch.bool]
 VIA_FP16 = markers.dtype("float16")
 
 
 def check_loaded(device: Device, loaded: dict[str, Tensor]) -> None:
-    check_same(device, "weights.dummy", torch.arange(64).int(), loaded.pop("positions"), "an integer buffer")
+    check_same(loaded.pop("positions"), torch.arange(64).int(), "weights.dummy", "an integer buffer: ")
     for t in loaded.values():
         if t.dtype == torch.int8:
             check_distribution(device, sampler_for("random_", t.dtype, (-128, 128)), t, "weights.dummy")
         elif t.element_size() > 1:
             check_distribution(
-                device, sampler_for("uniform_", t.dtype, (weights.LOW, weights.HIGH)), t, "weights.dummy"
+                device, sampler_for("uniform_", t.dtype, (programs.LOW, programs.HIGH)), t, "weights.dummy"
             )
         else:
             # Nearly all of these round to zero, so only the draws that they came from can judge them.
-            source = Stream(device, sampler_for("uniform_", weights.FP8_VIA, (weights.LOW, weights.HIGH)), weights.SEED)
-            check_close(device.verdict, t, cast(source.draw(*t.shape).view(t.shape), t.dtype), "weights.dummy")
+            source = Stream(
+                device, sampler_for("uniform_", programs.FP8_VIA, (programs.LOW, programs.HIGH)), programs.SEED
+            )
+            check_close(device.observed, t, cast(source.draw(*t.shape).view(t.shape), t.dtype), "weights.dummy")
 
 
-def check_equal(device: Device, first: dict[str, Tensor], again: dict[str, Tensor], what: str) -> None:
+def check_equal(first: dict[str, Tensor], again: dict[str, Tensor], what: str) -> None:
     for name, t in first.items():
-        check_same(device, "weights.replay", t, again[name], f"{name}, {what}")
+        check_same(again[name], t, "weights.replay", f"{name}, {what}: ")
 
 
-@rule("weights.dummy", "uniform_")
-@cases(grid(dtype=LOADED), smoke=1)
+@rule("weights.dummy", "uniform_", uses=["generator", "random_"])
+@cases(grid(dtype=NARROW), depth="smoke", core="dummy loading")
+@cases(grid(dtype=LOADED))
 @cases(FP8, VIA_FP16)
 def test_dummy_load(device: Device, dtype: torch.dtype) -> None:
-    check_loaded(device, device.run(weights.dummy_load, dtype))
+    check_loaded(device, device.run(programs.dummy_load, dtype))
 
 
 @rule("random.stock", "stock_generator")
 @cases(grid(dtype=BF16), smoke=1)
 def test_stock_load(device: Device, dtype: torch.dtype) -> None:
     with stock_recipe(device):
-        first, again = (device.run(weights.dummy_load, dtype, stock=True) for _ in range(2))
-    check_equal(device, first, again, "loaded again")
+        first, again = (device.run(programs.dummy_load, dtype, stock=True) for _ in range(2))
+    check_equal(first, again, "loaded again")
     check_loaded(device, first)
 
 
-@rule("weights.replay", "uniform_")
+@rule("weights.replay", "uniform_", uses=["generator"])
 @cases(grid(dtype=LOADED), smoke=1)
 @cases(FP8, VIA_FP16)
 def test_replay(device: Device, dtype: torch.dtype) -> None:
-    first = device.run(weights.dummy_load, dtype)
-    check_equal(device, first, device.run(weights.dummy_load, dtype), "loaded again")
-    check_equal(device, first, device.run(weights.dummy_load, dtype, backwards=True), "loaded in reverse order")
-    check_same(device, "weights.replay", first["embed_tokens"], first["lm_head"], "two parameters of one shape")
+    first = device.run(programs.dummy_load, dtype)
+    check_equal(first, device.run(programs.dummy_load, dtype), "loaded again")
+    check_equal(first, device.run(programs.dummy_load, dtype, backwards=True), "loaded in reverse order")
+    check_same(first["lm_head"], first["embed_tokens"], "weights.replay", "two parameters of one shape: ")
 
 
-@rule("weights.replay", "uniform_")
+@rule("weights.replay", "uniform_", uses=["generator"])
 @cases(grid(dtype=BF16))
-def test_across_processes(lab: Lab, dtype: torch.dtype) -> None:
+def test_across_processes(launcher: Launcher, dtype: torch.dtype) -> None:
     """Tensor-parallel ranks load the same dummy weights without talking to each other."""
-    kinds = [dtype, *[torch.int8] * ("int8" in lab.traits.dtypes)]
-    device = lab.open()
-    first = [device.run(weights.dummy_load, kind) for kind in kinds]
+    kinds = [dtype, torch.int8] if "int8" in launcher.traits.dtypes else [dtype]
+    device = launcher.open()
+    first = [device.run(programs.dummy_load, kind) for kind in kinds]
     device.process.kill()
-    device = lab.open(cold=True)
+    device = launcher.open(cold=True)
     for kind, loaded in zip(kinds, first, strict=True):
-        check_equal(device, loaded, device.run(weights.dummy_load, kind), "loaded in another process")
+        check_equal(loaded, device.run(programs.dummy_load, kind), "loaded in another process")
 
 
 @rule("weights.default-stream", "uniform_")
@@ -99,8 +92,8 @@ def test_default_stream(device: Device, draw: Draw, dtype: torch.dtype) -> None:
     default = Stream(device, sampler_for("uniform_", BF16), seed, default=True)
     expected = default.draw(512, calls=2)[512:]
     default.seed(seed).draw(512)
-    device.run(weights.dummy_load, dtype)
-    check_same(device, "weights.default-stream", expected, default.draw(512), "the default stream, after a load")
+    device.run(programs.dummy_load, dtype)
+    check_same(default.draw(512), expected, "weights.default-stream", "the default stream, after a load: ")
 
 
 def any_bits(draw: Draw, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
@@ -117,7 +110,7 @@ def any_bits(draw: Draw, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     return t
 
 
-@rule("copy.exact", "to_device")
+@rule("copy.exact", "to_device", uses=["to_host"])
 @cases(grid(dtype=COPIED, shape=(257, 259)), smoke=2)
 @cases(
     grid(
@@ -141,14 +134,14 @@ def test_copy(
 ) -> None:
     t = any_bits(draw, shape, dtype)
     t = t[:1].expand(shape) if layout == "expanded" else t
-    back = device.run(weights.round_trip, t, layout, side)
-    check_same(device, "copy.exact", t, back, "after a copy to the device and back")
+    back = device.run(programs.round_trip, t, layout, side)
+    check_same(back, t, "copy.exact", "after a copy to the device and back: ")
 
 
-@rule("copy.exact", "to_device")
+@rule("copy.exact", "to_device", uses=["to_host"])
 @cases(grid(dtype=BF16, elements=[4096, 1 << 22]), smoke=1)
 @cases(grid(dtype=[FP32, torch.int32], elements=4096))
 def test_copy_is_its_own(device: Device, draw: Draw, dtype: torch.dtype, elements: int) -> None:
     for _ in range(100 if elements < 1 << 20 else 2):
-        wrong = device.run(weights.copies_overtaken, *(draw.normal([elements], dtype, 100) for _ in range(2)))
+        wrong = device.run(programs.copies_overtaken, *(draw.normal([elements], dtype, 100) for _ in range(2)))
         device.check("copy.exact", not wrong, f"wrong contents in {'; and in '.join(wrong)}")

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from backends import Backend, Card, Unsupported
+from backends import Backend, Card, require
 
 
 class AcmeBackend(Backend):
@@ -24,8 +24,7 @@ class AcmeBackend(Backend):
         return {"driver": "1.0"}
 
     def swiglu(self, x: Tensor) -> Tensor:
-        if x.shape[-1] % 16:
-            raise Unsupported("acme_swiglu needs a width that is a multiple of 8")
+        require("acme_swiglu", x, multiple_of=16, unit_stride=True)
         self.ran("acme_swiglu", fused=True)
         gate, up = x.float().chunk(2, -1)
         return (gate * torch.sigmoid(gate) * up).to(x.dtype)

@@ -12,8 +12,8 @@ from ray.cluster_utils import Cluster
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from backends.sim.config import parse
-from conformance.programs.engine import NO_CARDS
-from conformance.programs.lifecycle import short_path
+from conformance.system.programs import short_path
+from conformance.system.workers import NO_CARDS
 
 folder, *machines = sys.argv[1:]
 common = {"num_cpus": 1, "num_gpus": 0, "object_store_memory": 80 << 20, "node_ip_address": "127.0.0.1"}

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from conformance.cluster.nodes import find_nodes
+from conformance.commands.cluster.nodes import find_nodes
 from conformance.harness.options import Options, declare
 from reports import journal
 from reports.merge import merge

@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from conformance.programs.engine import PRIVATE_RAY
+from conformance.system.workers import PRIVATE_RAY
 from reports import store
 
 pytestmark = pytest.mark.heavy("ray")

@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
-from backends import probe
 from conformance.cli import main
+from conformance.commands.doctor.examine import examine
 from tests.standins.hpu.server import REPOSITORY, Server
 
 ERROR = "\x1b[31mRuntimeError: synStatus=26 [Generic failure] Device acquire failed.\x1b]0;title\x07\n"
@@ -112,16 +112,16 @@ def test_the_machine_is_checked_although_torch_does_not_import(box, capsys):
 @pytest.mark.parametrize(
     ("source", "seconds", "evidence"),
     [
-        ("import os; os.kill(os.getpid(), 9)", 60, "killed by signal 9"),
-        ("import os; os._exit(0)", 60, "exit status 0"),
-        ("import time; time.sleep(600)", 0.3, "no answer within 0.3 s"),
+        ("import os; os.kill(os.getpid(), 9)", 60, "died of SIGKILL"),
+        ("import os; os._exit(0)", 60, "exited with status 0"),
+        ("import time; time.sleep(600)", 0.3, "did not answer within 0.3 s"),
     ],
 )
 def test_an_import_that_crashes_or_hangs(box, source, seconds, evidence):
     break_torch(box, source)
-    (finding,) = probe.examine("cpu", seconds).findings
+    (finding,) = examine("cpu", seconds).findings
     assert finding.id == "torch-import-failed"
-    assert finding.evidence.startswith(evidence)
+    assert evidence in finding.evidence
 
 
 def test_an_out_of_tree_backend_is_asked_in_its_own_environment(box, capsys, monkeypatch):

@@ -8,7 +8,7 @@ from backends.registry import UnknownBackend
 from backends.sim import card
 from backends.sim.adapter import SimBackend
 from backends.sim.config import Machine, parse
-from conformance.power import ledger
+from conformance.system import ledger
 
 POWER = ("--area", "power", "--power-budget", 5000, "--depth", "smoke")
 CASES = {

@@ -12,8 +12,8 @@ import pytest
 from backends.spec import Reading
 from conformance.harness.catalogue import expand
 from conformance.harness.options import Options
-from conformance.power import ledger
-from conformance.power.ramp import Budget, Step, group_sizes
+from conformance.system import ledger
+from conformance.system.ramp import Budget, Step, group_sizes
 
 IN_A_STEP = """
 import sys

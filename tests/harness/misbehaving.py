@@ -133,6 +133,8 @@ class Indiscreet(CpuBackend):
 class NeedsOwnEnvironment(Backend):
     """Not forked, as a vendor's backend is not: it must get the user's variables, and not the suite's."""
 
+    device_type = "cpu"
+
     @classmethod
     def traces(cls):
         return ["it is a test"]

@@ -1,4 +1,3 @@
-import ast
 import socket
 import subprocess
 import sys
@@ -9,13 +8,13 @@ import pytest
 import torch
 
 import markers
-from backends import Traits, Unsupported
-from conformance.harness import fingerprint
+from backends import Traits
+from conformance.device.wire import Wire
+from conformance.harness.errors import HostFault
+from conformance.harness.holder import FailureStreaks
 from conformance.harness.lease import host_memory
 from conformance.harness.scheduler import CardScheduling
-from conformance.harness.setbacks import Setbacks
-from conformance.harness.wire import Wire
-from conformance.programs.layouts import same_bits
+from conformance.oracle.tensors import same_bits
 from reports.record import Case
 
 ROOT = Path(__file__).parents[2]
@@ -54,26 +53,27 @@ def test_tensors_cross_the_wire_bit_for_bit():
     left, right = socket.socketpair()
     with left, right:
         threading.Thread(target=Wire(left).send, args=[sent]).start()
-        assert all(map(same_bits, sent, Wire(right).receive()))
+        received = Wire(right).receive()
+    assert [same_bits(*pair) for pair in zip(sent, received, strict=True)] == [True] * 6
 
 
 def test_only_a_kernel_that_never_works_is_given_up():
-    def verdict(*history):
-        setbacks = Setbacks()
+    def reason(*history):
+        streaks = FailureStreaks()
         for status, cause, seconds in history:
-            setbacks.note("card", Case("id", "b", "0", "swiglu", status, "", op="swiglu", cause=cause, seconds=seconds))
-        return setbacks.reason_to_give_up("card", Case("id", "b", "0", "swiglu", "not-run", "", op="swiglu"))
+            streaks.note("card", Case("id", "b", "0", "swiglu", status, "", op="swiglu", cause=cause, seconds=seconds))
+        return streaks.reason_to_give_up("card", Case("id", "b", "0", "swiglu", "not-run", "", op="swiglu"))
 
     hangs = [("timeout", "no answer", 120)] * 5
-    assert "no answer" in verdict(*hangs)
-    assert verdict(*hangs[1:]) is None
-    assert verdict(("passed", "", 0), *hangs) is None
-    assert verdict(("error", "another cause", 0), *hangs) is None
-    assert verdict(*[("crashed", "SIGSEGV", 0.1)] * 500) is None
+    assert "no answer" in reason(*hangs)
+    assert reason(*hangs[1:]) is None
+    assert reason(("passed", "", 0), *hangs) is None
+    assert reason(("error", "another cause", 0), *hangs) is None
+    assert reason(*[("crashed", "SIGSEGV", 0.1)] * 500) is None
 
 
-def test_a_case_too_large_for_the_host_is_unsupported(tmp_path):
-    with pytest.raises(Unsupported, match="host memory"), host_memory(tmp_path, 2**50):
+def test_a_case_too_large_for_the_host_is_no_verdict_on_the_card(tmp_path):
+    with pytest.raises(HostFault, match="host memory"), host_memory(tmp_path, 2**50, False):
         pytest.fail("the case ran")
 
 
@@ -104,37 +104,6 @@ def test_the_scheduler_gives_each_card_one_worker_and_each_case_once(workers):
     assert sorted(index for node in nodes for index in node.got) == list(range(len(lanes)))
     for lane in "abc":
         assert sum(any(lanes[index] == lane for index in node.got) for node in nodes) == 1
-
-
-def test_a_fingerprint_ignores_wording_and_notices_numbers():
-    def tokens(source):
-        return list(fingerprint.tokens(ast.parse(source).body[0]))
-
-    plain = tokens("def f(x):\n    check(x < 2 * u, 'too large')")
-    assert plain == tokens(
-        '@rule\ndef f(x: int) -> None:\n    """Doc."""\n    check(x < (2 * u), f"{x} is large")  # why'
-    )
-    assert plain != tokens("def f(x):\n    check(x < 3 * u, 'too large')")
-
-
-def test_a_fingerprint_follows_its_own_bound_and_no_other(tmp_path):
-    script = (
-        "from conformance.harness.catalogue import *; from conformance.harness.fingerprint import fingerprint\n"
-        "specs = catalogue(Options(depth='smoke'))\n"
-        "print(*(fingerprint(next(s for s in specs if s.area == area), 0) for area in ('swiglu', 'norm')))"
-    )
-
-    def fingerprints(folder):
-        return subprocess.check_output([sys.executable, "-c", script], cwd=folder, text=True).split()
-
-    subprocess.run(
-        ["cp", "-r", *(ROOT / n for n in ("conformance", "backends", "reports", "markers.py")), tmp_path], check=True
-    )
-    reference = tmp_path / "conformance/reference/swiglu.py"
-    reference.write_text(reference.read_text().replace("6 * U32", "60 * U32"))
-    (swiglu, norm), (swiglu_after, norm_after) = fingerprints(ROOT), fingerprints(tmp_path)
-    assert swiglu != swiglu_after
-    assert norm == norm_after
 
 
 def test_the_controller_and_the_reports_import_no_torch():

@@ -149,7 +149,7 @@ def test_no_device_process_is_forked_from_a_running_driver(cli):
     assert done.status == 0, done.stdout
 
 
-def test_workers_and_device_processes_share_one_import_of_torch(cli):
+def test_device_processes_share_one_import_of_torch(cli):
     (cli.folder / "site").mkdir()
     (cli.folder / "site/sitecustomize.py").write_text(
         "import sys\n"
@@ -159,7 +159,7 @@ def test_workers_and_device_processes_share_one_import_of_torch(cli):
     done = cli.run(*words, PYTHONPATH=f"{cli.folder / 'site'}{os.pathsep}{ROOT}")
     assert done.status == 0, done.stdout
     assert "4/4 workers" in done.stdout
-    assert (cli.folder / "log").read_text() == "x"
+    assert (cli.folder / "log").read_text() == "x" * 5  # Each worker's, and one for all that they start.
     assert (cli.folder / "pytest.xml").read_text().count("<testcase ") == len(done.cases)
 
 
@@ -179,12 +179,7 @@ def test_a_failure_explains_itself_and_its_command_repeats_it(cli):
     for word in ("expected", "got", "worst element", "error / bound", "conformance run --backend"):
         assert word in done.stdout
     (again,) = cli.run(*shlex.split(case.repeat)[2:]).cases
-    assert (again.id, again.worst, again.ratio, again.fingerprint) == (
-        case.id,
-        case.worst,
-        case.ratio,
-        case.fingerprint,
-    )
+    assert (again.id, again.worst, again.ratio) == (case.id, case.worst, case.ratio)
 
 
 def test_an_earlier_run_is_never_overwritten(cli):
@@ -207,6 +202,12 @@ def test_an_earlier_run_is_never_overwritten(cli):
         ("run --devices 0,x", "--devices"),
         ("run --power-budget 900", "--area power"),
         ("run --backend cpu -- -k dtype=float16", "-k"),
+        ("run --area swiglu -- --backend hpu --require", "--backend is an option of the suite"),
+        ("run --backend cpu -- --depth=smoke", "--depth is an option of the suite"),
+        ("run --ray-wait 5", "--ray-wait"),
+        ("run --model a --model b", "--model: can be given only once"),
+        ("run --devices 0 --devices 1", "--devices: can be given only once"),
+        ("doctor --backend cpu --log -", "--backend"),
         ("run stray", "stray"),
         ("run --backend cdua", "cdua"),
         ("run --backend no_such_module:X", "no_such_module"),

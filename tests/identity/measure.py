@@ -17,14 +17,14 @@ from unittest import mock
 import numpy as np
 import torch
 
-from conformance.checks import decoder, elements
-from conformance.harness.bench import Bench
+from conformance.harness.case_run import CaseRun, assignments
 from conformance.harness.catalogue import catalogue
-from conformance.harness.nursery import Nursery
+from conformance.harness.holder import CardHolder
 from conformance.harness.options import Options
+from conformance.harness.supervisor import Supervisor
 from conformance.harness.survey import survey
-from conformance.harness.trial import Trial, slots
-from conformance.reference import statistics
+from conformance.models.decoder import judge
+from conformance.oracle import compare, statistics
 from tests.identity.recording import LOG
 
 FILE = Path(__file__).with_name("cases.tsv")
@@ -51,7 +51,7 @@ def mean_logarithm(bounds):
 
 def watch_limits(found):
     """Have every comparison add its two limits to the set `found`."""
-    add, surprise, logits_and_limit = elements.Excess.add, statistics.surprise, decoder.logits_and_limit
+    add, surprise, logits_and_limit = compare.Excess.add, statistics.surprise, judge.logits_and_limit
 
     def watched_add(excess, got, part, bound, *args):
         if bound is part.bound and not vars(excess).get("watched"):
@@ -70,9 +70,9 @@ def watch_limits(found):
         found.add((100 * math.log2(limit), 0.0))
         return want, limit
 
-    mock.patch.object(elements.Excess, "add", watched_add).start()
+    mock.patch.object(compare.Excess, "add", watched_add).start()
     mock.patch.object(statistics, "surprise", watched_surprise).start()
-    mock.patch.object(decoder, "logits_and_limit", watched_logits).start()
+    mock.patch.object(judge, "logits_and_limit", watched_logits).start()
 
 
 def digest(log, area):
@@ -86,15 +86,16 @@ def measure_share(first, step):
     torch.set_num_threads(1)
     limits, identities, options = set(), [], Options(backend=["tests.identity.recording:Recording"], depth="full")
     watch_limits(limits)
-    with tempfile.NamedTemporaryFile() as file, mock.patch.dict(os.environ, {LOG: file.name}):
-        with closing(Nursery()) as nursery, closing(Bench(nursery.scratch, 1)) as bench:
-            (site,) = survey(nursery.scratch, options)
+    with tempfile.NamedTemporaryFile() as file:
+        os.environ[LOG] = file.name
+        with closing(Supervisor()) as supervisor, closing(CardHolder(supervisor.scratch, 1)) as holder:
+            (installation,) = survey(supervisor.scratch, options)
             for spec in catalogue(options)[first::step]:
-                identity = Identity(spec.id, "1", "", "")
+                identity = Identity(spec.id, str(spec.revision), spec.reach, spec.group.core)
                 if spec.depth != "full" and spec.area not in UNMEASURED:
                     limits.clear()
                     Path(file.name).write_bytes(b"")
-                    case = Trial(slots(spec, site)[0], bench, options).run()
+                    case = CaseRun(assignments(spec, installation)[0], holder, options).run()
                     assert case.status in ("passed", "degraded"), case
                     means = [f"{fmean(column):.3f}" for column in zip(*limits, strict=True)]
                     identity = Identity(*identity[:4], digest(Path(file.name), spec.area), *means)

@@ -1,11 +1,13 @@
+import copy
 import json
 
 import pytest
 
-from conformance.models.answer import TOO_SMALL, answers
+from conformance.models.answer import TOO_SMALL, add_answers
 from conformance.models.config import parse
 from conformance.models.plan import plan
 from conformance.models.presets import FP8, PRESETS, W8A8
+from reports.outcome import exit_status
 from reports.record import BackendInfo, Case, Run, Settings, Stack
 from tests.model.configs import GEMMA3, LLAMA, TINY
 
@@ -25,7 +27,9 @@ def passing(model=MODEL, devices="0"):
 
 
 def answer(run, model=MODEL):
-    (text,) = answers(model, run)
+    run = copy.deepcopy(run)
+    add_answers(model, run)
+    (text,) = run.answers
     return text.partition(" on box: ")[2]
 
 
@@ -55,6 +59,14 @@ def test_one_case_on_one_card_decides(status, verdict):
     assert headline == verdict
     assert "rope" in detail
     assert "the reason" in detail
+
+
+@pytest.mark.parametrize(("status", "code"), [("passed", 0), ("degraded", 0), ("unsupported", 1), ("skipped", 3)])
+def test_the_answer_decides_the_exit_status(status, code):
+    run = passing()
+    last(run, "rope").status = status
+    add_answers(MODEL, run)
+    assert exit_status(run) == code
 
 
 def test_no_case_can_be_left_out():
@@ -124,5 +136,5 @@ def test_a_small_simulated_machine(cli):
     config = TINY | {"num_hidden_layers": 8000, "head_dim": 8, "sliding_window": 100, "quantization_config": FP8}
     done = run_model(cli, config, "--backend", "sim", "--tp", 2, CONFORMANCE_SIM="cards=1,memory=256")
     verdict, *lines = done.run.answers[0].split("\n")
-    assert (done.status, verdict.rpartition("sim: ")[2]) == (0, "works as far as tested, but:")
+    assert (done.status, verdict.rpartition("sim: ")[2]) == (1, "blocked, because its weights do not fit")
     assert all(text in "".join(lines) for text in ("the weights take", "needs 2 cards", "simulated"))

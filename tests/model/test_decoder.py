@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from backends.cpu import CpuBackend
-from conformance.checks import decoder as checks
-from conformance.harness.verdict import Violation
+from conformance.models.decoder import judge
+from conformance.oracle.rules import Violation
 from tests.model import kernels
 from tests.model.local import serve
 
@@ -13,8 +13,8 @@ BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 EVERYTHING = {"window": 100, "qk_norm": True, "qkv_bias": True, "rotary": 16}
 
 
-def share_of_limit(verdict):
-    error, limit = map(float, re.fullmatch(r"within (\S+) of .* explains (\S+)", verdict.notes["logits"]).groups())
+def share_of_limit(observed):
+    error, limit = map(float, re.fullmatch(r"within (\S+) of .* explains (\S+)", observed.notes["logits"]).groups())
     return error / limit
 
 
@@ -23,22 +23,22 @@ def share_of_limit(verdict):
     [(CpuBackend, BF16, EVERYTHING), (CpuBackend, FP16, {}), (CpuBackend, FP32, {}), (kernels.RoundsOnce, BF16, {})],
 )
 def test_right_kernels_pass(backend, dtype, shape):
-    verdict = serve(backend, dtype, **shape)
-    assert not verdict.shortfalls
-    assert share_of_limit(verdict) < 0.5
+    observed = serve(backend, dtype, **shape)
+    assert not observed.shortfalls
+    assert share_of_limit(observed) < 0.5
 
 
 @pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("backend", [kernels.RoundsEverything, kernels.Truncates, kernels.RoundsOtherwiseUnwatched])
 def test_coarse_kernels_stay_within_the_logits_limit(backend, seed):
-    verdict = serve(backend, BF16, seed, **EVERYTHING if seed % 2 else {})
-    assert {shortfall.rule for shortfall in verdict.shortfalls} <= {"precision.float32"}
-    assert share_of_limit(verdict) < 1
+    observed = serve(backend, BF16, seed, **EVERYTHING if seed % 2 else {})
+    assert {shortfall.rule for shortfall in observed.shortfalls} <= {"precision.float32"}
+    assert share_of_limit(observed) < 1
 
 
 def test_reduced_precision_names_its_first_op():
-    verdict = serve(kernels.RoundsEverything, BF16)
-    assert "one-shot prefill, layer 0, input_norm (rms_norm)" in str(verdict.shortfalls[0])
+    observed = serve(kernels.RoundsEverything, BF16)
+    assert "one-shot prefill, layer 0, input_norm (rms_norm)" in str(observed.shortfalls[0])
 
 
 @pytest.mark.parametrize(
@@ -66,7 +66,7 @@ def test_a_fault_is_caught_and_placed(backend, rule, where):
 
 @pytest.mark.parametrize("backend", [kernels.SwappedHalves, kernels.TopLeftMask, kernels.First64KeysOnly])
 def test_the_logits_alone_show_a_fault(backend, monkeypatch):
-    monkeypatch.setattr(checks, "check_ops", lambda *_: None)
+    monkeypatch.setattr(judge, "check_ops", lambda *_: None)
     assert [shortfall.rule for shortfall in serve(backend, BF16).shortfalls] == ["model.drift"]
 
 

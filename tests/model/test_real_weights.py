@@ -7,14 +7,14 @@ import pytest
 import torch
 
 from backends.cpu import CpuBackend
-from conformance.checks.decoder import judge_decoder
-from conformance.inputs.decoder import Shape, schedule
-from conformance.inputs.draw import Draw
 from conformance.models import source
 from conformance.models.config import parse
+from conformance.models.decoder import reference
+from conformance.models.decoder.inputs import Shape, schedule
+from conformance.models.decoder.judge import judge_decoder
+from conformance.models.decoder.programs import upload
 from conformance.models.families import FAMILIES, SIZES
-from conformance.programs.decoder import upload
-from conformance.reference import decoder as reference
+from conformance.oracle.draw import Draw
 from tests.model import kernels
 from tests.model.local import Local
 
@@ -102,8 +102,8 @@ def test_real_activations_raise_no_alarm(smol, shape, prompts, backend, dtype, a
     device, draw = Local(backend), Draw(0, NAME)
     job = schedule(draw, replace(shape, dtype=dtype), prompts)
     judge_decoder([device], draw, job, [device.keep(upload, weights_of(smol, dtype))])
-    print(device.verdict.notes, device.verdict.ratio)
-    assert {shortfall.rule for shortfall in device.verdict.shortfalls} <= allowed
+    print(device.observed.notes, device.observed.ratio)
+    assert {shortfall.rule for shortfall in device.observed.shortfalls} <= allowed
 
 
 def test_the_activations_have_outliers(smol, prompts):

@@ -9,11 +9,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from backends.cpu import CpuBackend
-from conformance.checks.elements import check_close
-from conformance.harness.verdict import Verdict, Violation
-from conformance.inputs import attention, matmul, norm, rope, swiglu
-from conformance.inputs.draw import Draw, bits
-from conformance.inputs.grids import BF16, E4M3, FLOATS, edges, pairwise
+from conformance.ops import activation, attention, matmul, norm, rope
+from conformance.oracle.compare import check_close
+from conformance.oracle.draw import Draw
+from conformance.oracle.grids import BF16, E4M3, FLOATS, edges, pairwise
+from conformance.oracle.rules import Observations, Violation
+from conformance.oracle.tensors import bits
 
 quick = settings(max_examples=40, deadline=None, derandomize=True, database=None)
 
@@ -47,7 +48,7 @@ def sees(position, causal, window):
     st.sampled_from([None, "bhqk", "bk"]),
 )
 def test_dense(queries, keys, causal, window, mask):
-    call = attention.dense(Draw(0, ""), BF16, "normal", 2, (4, 2), queries, keys, 32, causal, window, mask)
+    call = attention.inputs.dense(Draw(0, ""), BF16, "normal", 2, (4, 2), queries, keys, 32, causal, window, mask)
     allowed = call.kwargs.get("mask", torch.tensor(True)).expand(2, 4, queries, keys)
     got = values(call)
     for b, h, i in torch.cartesian_prod(*map(torch.arange, (2, 4, queries))).tolist():
@@ -65,7 +66,7 @@ def test_dense(queries, keys, causal, window, mask):
 )
 def test_packed(lengths, causal, window):
     queries, keys = zip(*lengths, strict=True)
-    call = attention.packed(Draw(0, ""), BF16, "normal", keys, queries, (4, 2), 32, causal, window)
+    call = attention.inputs.packed(Draw(0, ""), BF16, "normal", keys, queries, (4, 2), 32, causal, window)
     got = values(call)
     for s, (count, length) in enumerate(lengths):
         row, first = sum(queries[:s]), sum(keys[:s])
@@ -78,7 +79,7 @@ def test_packed(lengths, causal, window):
 @quick
 @given(st.lists(st.integers(0, 40), min_size=1, max_size=3), st.sampled_from([None, 5]))
 def test_paged(lengths, window):
-    call = attention.paged(Draw(0, ""), BF16, "normal", lengths, (4, 2), 32, 16, window=window, stale="nan")
+    call = attention.inputs.paged(Draw(0, ""), BF16, "normal", lengths, (4, 2), 32, 16, window=window, stale="nan")
     got = values(call)
     for b, h in ((b, h) for b in range(len(lengths)) for h in range(4)):
         slots = [(int(call["block_table"][b, j // 16]), j % 16, h // 2) for j in range(lengths[b])]
@@ -90,21 +91,21 @@ def test_paged(lengths, window):
 
 def test_elementwise_and_products():
     draw = Draw(0, "")
-    call = swiglu.typical(draw, BF16, 1, 1)
+    call = activation.inputs.typical(draw, BF16, 1, 1)
     gate, up = call["x"][0].tolist()
     assert values(call).item() == pytest.approx(gate / (1 + math.exp(-gate)) * up, rel=1e-12)
 
-    call = norm.typical(draw, BF16, tokens=1, width=2, eps=0.5)
+    call = norm.inputs.typical(draw, BF16, tokens=1, width=2, eps=0.5)
     (a, b), weight = call["x"][0].tolist(), call["weight"][0].item()
     assert values(call)[0, 0].item() == pytest.approx(a / math.sqrt((a * a + b * b) / 2 + 0.5) * weight, rel=1e-12)
 
     for interleaved, other in ((False, 2), (True, 1)):
-        call = rope.typical(draw, BF16, tokens=1, heads=1, head=6, rotary=4, interleaved=interleaved)
+        call = rope.inputs.typical(draw, BF16, tokens=1, heads=1, head=6, rotary=4, interleaved=interleaved)
         x, got = call["x"].flatten().tolist(), values(call).flatten().tolist()
         turned = complex(x[0], x[other]) * complex(*(call[t][call["positions"][0], 0].item() for t in ("cos", "sin")))
         assert [got[0], got[other], *got[4:]] == pytest.approx([turned.real, turned.imag, *x[4:]], rel=1e-12)
 
-    call = matmul.scaled(draw, torch.int8, m=600, k=5000, n=300)
+    call = matmul.inputs.scaled(draw, torch.int8, m=600, k=5000, n=300)
     torch.testing.assert_close(
         values(call), call["a"].double() @ call["b"].double() * call["scale_a"] * call["scale_b"]
     )
@@ -118,27 +119,29 @@ def test_elementwise_and_products():
     st.sampled_from(["normal", "owned", "peaked", "rising"]),
 )
 def test_torchs_attention_is_within_the_bound_at_any_size(dtype, queries, keys, recipe):
-    call, verdict = (
-        attention.dense(Draw(1, ""), dtype, recipe, queries=queries, keys=keys + queries, causal=True),
-        Verdict(),
+    call, observed = (
+        attention.inputs.dense(Draw(1, ""), dtype, recipe, queries=queries, keys=keys + queries, causal=True),
+        Observations(),
     )
-    check_close(verdict, CpuBackend().attention(*call.args.values(), **call.kwargs), call.expected(), "precision.bound")
-    assert not verdict.shortfalls
+    check_close(
+        observed, CpuBackend().attention(*call.args.values(), **call.kwargs), call.expected(), "precision.bound"
+    )
+    assert not observed.shortfalls
 
 
 @pytest.mark.parametrize("wrong", [math.nan, math.inf, 1e3])
 def test_the_worst_element_is_named_by_its_index_in_the_output(wrong):
-    call = attention.packed(Draw(0, ""), BF16, heads=(6, 2))
+    call = attention.inputs.packed(Draw(0, ""), BF16, heads=(6, 2))
     got = values(call).bfloat16()
     got[150, 4, 9] = wrong
     with pytest.raises(Violation, match=r"1 of 153600 elements") as caught:
-        check_close(Verdict(), got, call.expected(), "precision.bound")
+        check_close(Observations(), got, call.expected(), "precision.bound")
     assert caught.value.worst.index == [150, 4, 9]
 
 
 @pytest.mark.parametrize(("keys", "heads"), [(32768, 64), (2049, 8), (300, 2)])
 def test_losing_any_one_key_breaks_the_must_bound(keys, heads):
-    call = attention.dense(Draw(0, "each key"), BF16, keys=keys, queries=1, heads=(heads, 1))
+    call = attention.inputs.dense(Draw(0, "each key"), BF16, keys=keys, queries=1, heads=(heads, 1))
     (part,) = call.expected().parts
     must = (part.bound + part.coarse()).view(heads, -1)
     weights = (call["q"].view(heads, -1).double() @ call["k"][0, 0].double().T * call["scale"]).softmax(-1)
@@ -147,16 +150,16 @@ def test_losing_any_one_key_breaks_the_must_bound(keys, heads):
 
 
 def test_inputs_are_the_same_bits_on_every_stack():
-    """A change here, with no change to the recipes, would make equal fingerprints lie."""
+    """Otherwise a baseline from another host would not be of the same cases."""
     draw, digest = Draw(0, "pinned"), hashlib.sha256()
-    calls = [swiglu.typical(draw, dtype, 3, 64) for dtype in FLOATS] + [
-        matmul.scaled(draw, E4M3),
-        norm.typical(draw, BF16),
+    calls = [activation.inputs.typical(draw, dtype, 3, 64) for dtype in FLOATS] + [
+        matmul.inputs.scaled(draw, E4M3),
+        norm.inputs.typical(draw, BF16),
     ]
     calls += [
-        attention.paged(draw, BF16),
-        attention.dense(draw, BF16, "sink", keys=600),
-        rope.typical(draw, torch.float32),
+        attention.inputs.paged(draw, BF16),
+        attention.inputs.dense(draw, BF16, "sink", keys=600),
+        rope.inputs.typical(draw, torch.float32),
     ]
     for t in (t for call in calls for t in call.args.values()):
         digest.update(bits(t).contiguous().numpy().tobytes())

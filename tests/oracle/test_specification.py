@@ -2,13 +2,13 @@ import re
 from collections import Counter
 from pathlib import Path
 
-from conformance.faults.specimen import specimens
+from conformance.commands.selftest.examiner import catches
+from conformance.faults import specimens
 from conformance.harness.catalogue import catalogue
 from conformance.harness.options import Options
 from conformance.models import source
-from conformance.reference.statistics import ALPHA
-from conformance.rules import RULES
-from conformance.selftest.examiner import catches
+from conformance.oracle.rules import RULES
+from conformance.oracle.statistics import ALPHA
 from reports.record import AREAS, Case
 
 DOCS = Path(__file__).parents[2] / "docs"

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from conformance.reference import statistics
+from conformance.oracle import statistics
 
 COUNT = 1 << 18
 EDGES = np.arange(1, 64) / 64

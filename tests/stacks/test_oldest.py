@@ -9,7 +9,7 @@ def test_the_default_run_conforms(cli):
     done = cli.run("--backend", "cpu")
     assert done.status == 0, done.stdout
     assert {case.rule for case in done.cases if case.status == "degraded"} == {
-        *("random.high", "precision.float32", "edges.no-key", "layout.any")
+        *("random.high", "precision.float32", "edges.no-key")
     }
 
 

@@ -1,1 +1,0 @@
-"""The named assertions that the suites share."""

@@ -1,0 +1,83 @@
+"""Which nodes take part, and the run directory of each."""
+
+import os
+import re
+import uuid
+from collections import Counter
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from conformance.harness.options import Options
+from conformance.harness.runtime import NO_PLUGINS
+from reports import journal, store, terminal, views
+from reports.outcome import Exit, exit_status
+from reports.record import Run, Stack
+from reports.text import line
+
+#: Ray's name for each kind of card, and the backend that serves it. SIM is a custom resource.
+BACKENDS = {"GPU": "cuda", "HPU": "hpu", "NPU": "npu", "SIM": "sim"}
+
+
+@dataclass
+class Node:
+    id: str
+    name: str  #: Unique in the cluster, since the matrix tells cards apart by their host.
+    cards: dict[str, int]  #: By Ray's resource.
+    options: Options
+    directory: Path
+    actor: Any = None
+    started: bool = False
+    status: Exit | None = None
+
+    def blank(self) -> Run:
+        """For a node that never listed its cases: those that this machine lists."""
+        os.environ.update(NO_PLUGINS)
+        from conformance.harness.catalogue import catalogue
+
+        options = self.options
+        rows = [
+            spec.blank(name, "SIM" in self.cards, str(card))
+            for spec in catalogue(options)
+            for name in options.backend
+            for card in options.devices or range(max(self.cards.values()))
+        ]
+        return Run(id=uuid.uuid4().hex, started=store.now(), settings=options.settings(), stack=Stack(), cases=rows)
+
+    def conclude(self, cause: str) -> None:
+        """Write the node's run directory. `cause` is for the cases that have no result."""
+        run = journal.replay(self.directory)
+        if run is None or not (run.cases or run.finished):
+            run = self.blank()
+        run.stack.host = self.name
+        for kind, count in self.cards.items():
+            for backend, info in run.stack.backends.items():
+                if backend.partition("-")[0] == BACKENDS[kind] and 0 < len(info.cards) < count:
+                    run.problems.append(f"{self.name}: Ray counts {count} {kind}, and {backend} sees {len(info.cards)}")
+        if run.finished is None:
+            run.problems.append(line(f"{self.name}: {cause}", 1000))
+            for case in run.cases:
+                if case.status == "not-run" and not case.cause:
+                    case.message = case.cause = line(cause, 1000)
+        views.write_run(run, self.directory)
+        (self.directory / journal.JOURNAL).unlink()
+        self.status = exit_status(run)
+        print(f"\n== {line(self.name)} ==\n{terminal.summary(run)}", flush=True)
+
+
+def find_nodes(listed: list[dict[str, Any]], options: Options, out: Path) -> list[Node]:
+    """Each living node that has cards, with the backends for them. A backend that Ray has no name for runs on all."""
+    alive = sorted((node for node in listed if node["Alive"]), key=lambda n: (n["NodeManagerHostname"], n["NodeID"]))
+    hosts = [re.sub(r"^\W|[^\w.-]", "_", node["NodeManagerHostname"]) for node in alive]
+    counts, nodes = Counter(hosts), []
+    for node, host in zip(alive, hosts, strict=True):
+        cards = {kind: int(count) for kind, count in node["Resources"].items() if kind in BACKENDS and count >= 1}
+        served = [BACKENDS[kind] for kind in cards]
+        others = set(BACKENDS.values()) - set(served)
+        backends = [name for name in options.backend or served if name.partition("-")[0] not in others]
+        if cards and backends:
+            name = host if counts[host] == 1 else f"{host}-{node['NodeID'][:8]}"
+            # Ray counts cards there, so finding none must not pass as a skip.
+            wanted = replace(options, backend=backends, require=True, out=None)
+            nodes.append(Node(node["NodeID"], name, cards, wanted, out / "nodes" / name))
+    return nodes

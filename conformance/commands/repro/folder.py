@@ -1,0 +1,168 @@
+"""The folder for the vendor: inputs, expected values, the stack, and a script that needs nothing of this suite."""
+
+import os
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from string import Template
+
+import msgspec
+import torch
+from torch import Tensor
+
+import backends
+from backends import registry
+from conformance.device.tracing import Trace
+from conformance.harness.boundary import cleaned
+from conformance.harness.runtime import die_with_parent
+from conformance.ops.declaration import Answer, Call
+from conformance.ops.judge import BIAS_LIMIT, REPEATS
+from conformance.oracle.rounding import Expected
+from conformance.oracle.tensors import dense
+from reports import secrets, text
+from reports.record import Case, Stack
+
+SCRIPT = "repro.py"
+SHOWS, CANNOT_RUN = 1, 3
+
+
+@dataclass(frozen=True)
+class Reproduction:
+    case: Case
+    stack: Stack
+    calls: list[Call]
+    traces: list[Trace]
+    variables: dict[str, str]  #: The adapter's own.
+    adapter_files: list[tuple[Path, Path]]  #: Each with the root that it is imported from.
+
+    @property
+    def secret_variables(self) -> list[str]:
+        return [name for name, value in self.variables.items() if secrets.is_secret(name, value)]
+
+
+def expected_values(answer: Answer, case: Case) -> dict[str, Tensor]:
+    """With the bound that the case broke."""
+    like = torch.zeros(0, dtype=answer.dtype)
+    if not isinstance(answer, Expected):
+        return {"want": dense(answer).clone(), "like": like}
+    want, bound = (torch.zeros(answer.grouped, dtype=torch.float64) for _ in range(2))
+    for part in answer.parts:
+        limit = part.bound if case.status == "degraded" else part.bound + part.coarse()
+        if part.keyless is not None and case.rule != "edges.no-key":
+            limit = limit.masked_fill(part.keyless, torch.inf)
+        want[part.where], bound[part.where] = part.want, limit
+    return {"want": want.view(answer.shape), "bound": bound.view(answer.shape), "like": like}
+
+
+def kernel_source(number: int, call: Call, trace: Trace, through_adapter: bool) -> str:
+    lines, variables = trace.lines, trace.outputs
+    if through_adapter:
+        returned = {name: f"returned_{name}" for name in call.op.returned}
+        lines = [f"{', '.join(returned.values()) or '_'} = backend.{call.method}({trace.arguments})"]
+        variables = variables | returned
+    outputs = ", ".join(f"{name!r}: {variables.get(name)}" for name in call.op.outputs)
+    head = f"def call_{number}(constants, {', '.join(trace.inputs)}):"
+    return "\n    ".join([head, *trace.views, *lines, f"return {{{outputs}}}"])
+
+
+def script(repro: Reproduction, through_adapter: bool) -> str:
+    case, first = repro.case, repro.traces[0]
+    if through_adapter:
+        setup = ["from backends.registry import load", "", f"backend = load({registry.locate(case.backend)!a})()"]
+        setup += ["backend.load()", "backend.acquire(0)", "device = backend.device"]
+    else:
+        setup = [*(f"__import__({plugin!a})" for plugin in first.plugins), f"device = torch.device({first.device!a})"]
+    pairs = enumerate(zip(repro.calls, repro.traces, strict=True))
+    kernels = [kernel_source(number, call, trace, through_adapter) for number, (call, trace) in pairs]
+    names = ", ".join(f"call_{number}" for number in range(len(kernels)))
+    raised = case.status == "error" or case.message.startswith("the device raised ")
+    exception = case.message.removeprefix("the device raised ").partition(":")[0]
+    needs_history = len(kernels) > 1 or case.rule in ("effects.history", "effects.repeat")
+    return Template(Path(__file__).with_name("script.txt").read_text()).substitute(
+        environment=ascii(
+            {name: value for name, value in repro.variables.items() if name not in repro.secret_variables}
+        ),
+        setup="\n    ".join(setup),
+        bias_limit=BIAS_LIMIT if case.rule == "precision.bias" else None,
+        raises=ascii(exception if raised else None),
+        kernels="\n\n\n".join([*kernels, f"KERNELS = [{names}]"]),
+        turns=REPEATS if needs_history else 1,
+    )
+
+
+def try_script(folder: Path, repro: Reproduction, ambient: dict[str, str], seconds: float) -> tuple[bool, str]:
+    """Run it as the vendor will, away from the adapter's own folders. Gives whether the fault showed, or why not."""
+    roots = {root for root, _ in repro.adapter_files}
+    entries = filter(None, ambient.get("PYTHONPATH", "").split(os.pathsep))
+    path = [str(entry) for entry in map(Path.absolute, map(Path, entries)) if entry not in roots]
+    try:
+        done = subprocess.run(
+            [sys.executable, "-B", SCRIPT],
+            cwd=folder,
+            env=ambient | repro.variables | {"PYTHONPATH": os.pathsep.join(path)},
+            timeout=seconds,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            errors="replace",
+            preexec_fn=die_with_parent,
+        )
+    except subprocess.TimeoutExpired:
+        return repro.case.status == "timeout", "it did not end"
+    if done.returncode == CANNOT_RUN:
+        return False, text.line(cleaned(done.stdout.rpartition("CANNOT RUN: ")[2]))
+    finished = "WRONG" in done.stdout or done.stdout.endswith("right\n")
+    shows = not finished if repro.case.status == "crashed" else finished and done.returncode == SHOWS
+    return shows, f"it exited with {done.returncode}"
+
+
+def copy_adapter(folder: Path, repro: Reproduction) -> None:
+    shutil.copytree(Path(backends.__file__).parent, folder / "backends", ignore=shutil.ignore_patterns("__pycache__"))
+    for root, source in repro.adapter_files:
+        target = folder / source.relative_to(root)
+        if target.name == SCRIPT and target.parent == folder:
+            continue
+        target.parent.mkdir(parents=True, exist_ok=True)
+        content = source.read_bytes()
+        if source.suffix == ".py":
+            for secret in secrets.known_values():
+                content = content.replace(secret.encode(errors="surrogateescape"), secrets.MASK.encode())
+        target.write_bytes(content)
+
+
+def needs_the_adapter(repro: Reproduction) -> bool:
+    """Values that no traced op made, such as a result from outside torch, would only be a copy of the wrong answer."""
+    if any(t.is_floating_point() and t.dim() for trace in repro.traces for t in trace.constants):
+        return True
+    gave_results = repro.case.status in ("failed", "degraded") and "the device raised" not in repro.case.message
+    return gave_results and any(len(trace.outputs) < len(repro.calls[0].op.outputs) for trace in repro.traces)
+
+
+def write(folder: Path, repro: Reproduction, ambient: dict[str, str], seconds: float) -> tuple[bool, str]:
+    """Gives whether the script showed the fault, and a few lines on that and on what it needs."""
+    case = repro.case
+    folder.mkdir(parents=True, exist_ok=True)
+    torch.save([{"inputs": trace.inputs, "constants": trace.constants} for trace in repro.traces], folder / "inputs.pt")
+    answers = [{name: expected_values(one, case) for name, one in call.answers().items()} for call in repro.calls]
+    torch.save(answers, folder / "expected.pt")
+    (folder / "stack.json").write_bytes(msgspec.json.format(msgspec.json.encode(repro.stack)))
+    (folder / SCRIPT).write_text(script(repro, through_adapter=False))
+    shows = not needs_the_adapter(repro) and try_script(folder, repro, ambient, seconds)[0]
+    state = f"{SCRIPT} shows the fault with only torch and the vendor's package."
+    if not shows:
+        # The fault is in code that does not go through torch's dispatcher, such as a Triton kernel or the adapter.
+        copy_adapter(folder, repro)
+        (folder / SCRIPT).write_text(script(repro, through_adapter=True))
+        shows, why_not = try_script(folder, repro, ambient, seconds)
+        outcome = "shows it" if shows else f"did NOT show it: {why_not}"
+        state = f"torch's ops alone did not show the fault. Through the adapter {case.backend}, {SCRIPT} {outcome}."
+    shapes = ", ".join(f"{name} {list(t.shape)}" for name, t in repro.traces[0].inputs.items())
+    summary = [f"Inputs: {shapes}", state]
+    if repro.secret_variables:
+        summary.append(f"These variables look secret, so set them yourself: {', '.join(repro.secret_variables)}")
+    lines = [f"{case.id} is {case.status} on {case.backend}: {case.cause}", "", f"Message: {case.message}", ""]
+    lines += [*summary, f"Run it with: python {SCRIPT}"]
+    lines.append("expected.pt holds float64 values with a bound for each; stack.json, the versions.")
+    (folder / "README.txt").write_text("".join(text.line(line, 5000) + "\n" for line in lines), encoding="utf-8")
+    return shows, "\n".join(text.line(line, 2000) for line in summary)

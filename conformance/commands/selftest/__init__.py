@@ -1,0 +1,77 @@
+"""`conformance selftest`."""
+
+import argparse
+import multiprocessing
+import os
+import tempfile
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+from conformance.commands.selftest.score import summary
+from conformance.harness.options import whole_number
+from reports.outcome import Exit, UsageError
+from reports.record import DEFAULT_AREAS
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--area", action="append", choices=DEFAULT_AREAS, help="only this area's specimens; repeatable")
+    parser.add_argument("--only", action="append", metavar="NAME", help="only specimens that match this pattern")
+    parser.add_argument("--seed", type=whole_number(0), default=0, metavar="N", help="seed of all inputs (default: 0)")
+    parser.add_argument("-v", "--verbose", action="store_true", help="name each specimen and the case that caught it")
+
+
+def work(scratch: Path, seed: int, method: str, *args: Any) -> Any:
+    from conformance.commands.selftest.examiner import examiner
+
+    return getattr(examiner(scratch, seed), method)(*args)
+
+
+def main(args: argparse.Namespace) -> Exit:
+    from conformance.harness.context import cores
+    from conformance.harness.runtime import HOST_ENVIRONMENT, die_with_parent
+    from conformance.harness.supervisor import Supervisor
+
+    with tempfile.TemporaryDirectory() as leases:
+        # Simulated cards of its own, so that it neither waits for a run nor disturbs one.
+        os.environ.update(HOST_ENVIRONMENT, CONFORMANCE_LEASE_DIR=leases, CONFORMANCE_SIM="cards=2")
+        supervisor, workers = Supervisor(), min(cores(), 8)
+        pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), die_with_parent)
+        try:
+            return examine_all(args, lambda *job: pool.submit(work, supervisor.scratch, args.seed, *job), workers)
+        finally:
+            supervisor.close()
+            pool.shutdown(cancel_futures=True)
+
+
+def examine_all(args: argparse.Namespace, submit: Any, workers: int) -> Exit:
+    from conformance.faults import specimens
+
+    chosen = [
+        specimen
+        for specimen in specimens().values()
+        if specimen.area in (args.area or DEFAULT_AREAS)
+        and any(fnmatchcase(specimen.name, p) for p in args.only or "*")
+    ]
+    if not chosen:
+        raise UsageError("no specimen matches --area and --only")
+    areas = {base: {s.area for s in chosen if s.base == base} for base in dict.fromkeys(s.base for s in chosen)}
+    if not (args.area or args.only):
+        areas["cpu"] = set(DEFAULT_AREAS)
+    print(f"finding the cases that the plain backends pass, for {len(chosen)} specimens", flush=True)
+    shards = {
+        base: [submit("control", base, areas[base], n, 2 * workers) for n in range(2 * workers)] for base in areas
+    }
+    controls = {base: [control for job in jobs for control in job.result()] for base, jobs in shards.items()}
+    results = []
+    # Variants run all their cases, so they go first and the faults fill the gaps.
+    chosen.sort(key=lambda specimen: specimen.is_fault)
+    for job in as_completed([submit("examine", specimen.name, controls[specimen.base]) for specimen in chosen]):
+        results.append(result := job.result())
+        if args.verbose:
+            print(f"{result.seconds:5.1f} s {result.cases:5} cases  {result.name}  {result.caught_by}", flush=True)
+        else:
+            print("." if result.right else "F", end="" if len(results) % 100 else "\n", flush=True)
+    print(f"\n\n{summary(results)}")
+    return Exit.OK if all(result.right for result in results) else Exit.FAILED

@@ -1,0 +1,1 @@
+"""What runs inside a device process: placing arguments, calling, and tracing."""

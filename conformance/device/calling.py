@@ -1,0 +1,155 @@
+"""Calling a kernel: once and again, many times over, and against the clock."""
+
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+from conformance.device.placing import Placed, fetch
+from conformance.device.watched import Watched
+from conformance.oracle.rules import Violation
+from conformance.oracle.tensors import Sparse, dense, same_bits
+
+if TYPE_CHECKING:
+    from conformance.ops.declaration import Call
+
+#: On the host, by their declared names.
+Outputs = dict[str, Tensor | Sparse]
+#: Elements in the largest tensor of a call that is made twice. It takes in the long sums that kernels split up.
+REPEATED_UP_TO = 1 << 22
+
+
+class PlacedCall:
+    """A call with its arguments on the device."""
+
+    def __init__(self, backend: Watched, call: "Call") -> None:
+        self.backend, self.call = backend, call
+        self.placed = {name: Placed(backend, value, call.layouts.get(name)) for name, value in call.tensors.items()}
+        self.on_device = call.given(**{name: placed.tensor for name, placed in self.placed.items()})
+        #: The arguments changed in place that had memory around them written too.
+        self.overrun: set[str] = set()
+
+    def launch(self, on: object = None) -> dict[str, Any]:
+        """Make the call, by default through the watched backend. Gives what it returned, by name."""
+        method = getattr(on or self.backend, self.call.method)
+        result = method(*self.on_device.args.values(), **self.on_device.kwargs)
+        names = self.call.op.returned
+        if len(names) < 2:
+            return dict.fromkeys(names, result)
+        if not isinstance(result, tuple | list) or len(result) != len(names):
+            raise Violation("form.result", f"expected the tensors {', '.join(names)}, got {type(result).__name__}")
+        return dict(zip(names, result, strict=True))
+
+    def read(self, returned: dict[str, Any]) -> Outputs:
+        outputs: Outputs = {name: fetch(self.backend, result) for name, result in returned.items()}
+        for name in self.call.op.in_place:
+            outputs[name], guard_intact = self.placed[name].read_back()
+            if not guard_intact:
+                self.overrun.add(name)
+        return outputs
+
+    def refill(self, source: "PlacedCall", names: Iterable[str]) -> None:
+        """Put what a call of the same shapes started with into these arguments, which stay where they are."""
+        for name in names:
+            self.placed[name].buffer.copy_(self.backend.to_device(dense(source.placed[name].sent)))
+
+    def restore_state(self) -> None:
+        self.refill(self, self.call.op.in_place)
+
+    def changed(self) -> list[str]:
+        """The arguments whose memory the call wrote to and should not have."""
+        inputs = [name for name in self.placed if name not in self.call.op.in_place]
+        return [name for name in inputs if not self.placed[name].intact()] + sorted(self.overrun)
+
+
+@dataclass
+class Outcome:
+    results: list[Outputs]  #: The first, and that of the repeat if it differs.
+    changed: list[str]
+
+
+Exercise = Callable[[Watched, "Call"], Outcome]
+
+
+def same_outputs(a: Outputs, b: Outputs) -> bool:
+    return all(same_bits(dense(a[name]), dense(b[name])) for name in a)
+
+
+def exercise(backend: Watched, call: "Call") -> Outcome:
+    """Call a kernel, again if it is small, and see what became of its inputs."""
+    kernel = PlacedCall(backend, call)
+    first = kernel.read(kernel.launch())
+    outcome = Outcome([first], kernel.changed())
+    tensors = [*first.values(), *(placed.buffer for placed in kernel.placed.values())]
+    is_small = all(isinstance(t, Tensor) and t.numel() <= REPEATED_UP_TO for t in tensors)
+    if is_small and not outcome.changed:
+        kernel.restore_state()
+        again = kernel.read(kernel.launch())
+        if not same_outputs(first, again):
+            outcome.results.append(again)
+    return outcome
+
+
+def resume(backend: Watched, kernel: PlacedCall) -> Outputs:
+    """Call a kernel whose arguments have been on the device for a while."""
+    return kernel.read(kernel.launch())
+
+
+def alternate(backend: Watched, calls: list["Call"], repeats: int) -> tuple[list[list[tuple[int, Outputs]]], bool]:
+    """Make calls of one shape in turn: in new tensors, in the first call's tensors, and then many times over.
+
+    Gives each call's distinct results with the turn that they came in, and whether earlier results stayed intact.
+    """
+    calls = [call.without_views() for call in calls]
+    kernels = [PlacedCall(backend, call) for call in calls]
+    seen: list[list[tuple[int, Outputs]]] = [[] for _ in calls]
+    earlier: list[tuple[Tensor, Tensor]] = []
+
+    def take_turn(turn: int, which: int, kernel: PlacedCall) -> None:
+        returned = kernel.launch()
+        outputs = kernel.read(returned)
+        if turn < 2 * len(calls):
+            earlier.extend((result, dense(outputs[name])) for name, result in returned.items())
+        if not any(same_outputs(outputs, known) for _, known in seen[which]):
+            seen[which].append((turn, outputs))
+
+    for which, kernel in enumerate(kernels):
+        take_turn(which, which, kernel)
+    # Engines refill the same buffers, so a kernel that remembers an address must not trust it.
+    static = PlacedCall(backend, calls[0])
+    for which, call in enumerate(calls):
+        static.refill(kernels[which], static.placed)
+        static.on_device = call.given(**static.on_device.tensors)
+        take_turn(len(calls) + which, which, static)
+    for turn in range(2 * len(calls), repeats):
+        # Runs of one call and changes of call both occur.
+        which = turn // 3 % len(calls)
+        kernels[which].restore_state()
+        take_turn(turn, which, kernels[which])
+    return seen, all(same_bits(backend.to_host(result), host) for result, host in earlier)
+
+
+def stopwatch(backend: Watched, call: "Call", samples: int) -> list[float]:
+    """Seconds per call, warmed up and synchronized. Each sample is a batch long enough for the clock."""
+    kernel = PlacedCall(backend, call.without_views())
+
+    def sample(calls: int) -> float:
+        start = time.perf_counter()
+        for _ in range(calls):
+            # A lazy device computes only what is still referenced when it synchronizes.
+            result = kernel.launch(backend.raw)
+            backend.synchronize()
+            del result
+        return (time.perf_counter() - start) / calls
+
+    sample(1)
+    calls = max(1, min(100, round(0.004 / sample(1))))
+    return [float(f"{sample(calls):.4g}") for _ in range(samples)]
+
+
+def left_unharmed(backend: Watched) -> bool:
+    """After a call has raised: whether the device still answers, and the call's inputs are as they were."""
+    backend.synchronize()
+    return all(placed.intact() for placed in backend.placed_before_error)

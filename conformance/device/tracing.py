@@ -1,0 +1,148 @@
+"""Write down, as Python, the torch ops that a backend's method sends to the device, and find the files that it uses."""
+
+import math
+import os
+import pickle
+import sys
+from dataclasses import dataclass, field
+from importlib.metadata import packages_distributions
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from backends import registry
+from conformance.device.calling import PlacedCall
+from conformance.device.watched import Watched
+from conformance.oracle.tensors import dense
+
+if TYPE_CHECKING:
+    from conformance.ops.declaration import Call
+
+OUR_PACKAGES = {"backends", "conformance", "markers", "reports"}
+SITE_FOLDERS = ("site-packages", "dist-packages")
+
+
+@dataclass
+class Trace:
+    device: str
+    plugins: tuple[str, ...]
+    inputs: dict[str, Tensor]  #: Whole buffers, on the host.
+    constants: list[Tensor] = field(default_factory=list)
+    views: list[str] = field(default_factory=list)  #: The lines that make the kernel's arguments.
+    arguments: str = ""
+    lines: list[str] = field(default_factory=list)
+    #: The variable that holds each output. One that no traced op made has none.
+    outputs: dict[str, str] = field(default_factory=dict)
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self, trace: Trace, buffers: dict[str, Tensor]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.trace, self.lines = trace, trace.views
+        # Holding each tensor keeps its id from being used again.
+        self.names = {id(t): (name, t) for name, t in buffers.items()}
+
+    def text(self, value: object) -> str:
+        if isinstance(value, Tensor):
+            if id(value) not in self.names:
+                self.trace.constants.append(value.cpu().clone())
+                where = "" if value.device.type == "cpu" else ".to(device)"
+                number = len(self.trace.constants) - 1
+                self.lines.append(f"c{number} = constants[{number}].clone(){where}")
+                self.names[id(value)] = f"c{number}", value
+            return self.names[id(value)][0]
+        if isinstance(value, list | tuple):
+            return f"[{', '.join(map(self.text, value))}]"
+        if isinstance(value, torch.device):
+            return "device" if value.type == torch.device(self.trace.device).type else repr(str(value))
+        return f"float('{value}')" if isinstance(value, float) and not math.isfinite(value) else repr(value)
+
+    def call(self, args: Any, kwargs: dict[str, Any]) -> str:
+        return ", ".join([*map(self.text, args), *(f"{name}={self.text(value)}" for name, value in kwargs.items())])
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        arguments = self.call(args, kwargs or {})
+        name = f"t{len(self.trace.views) + len(self.trace.lines)}"
+        # Before the call, which may be the one that raises.
+        self.lines.append(f"{name} = torch.ops.{func}({arguments})")
+        result = func(*args, **kwargs or {})
+        several = enumerate(result) if isinstance(result, list | tuple) else ()
+        for text, value in [(name, result), *((f"{name}[{i}]", item) for i, item in several)]:
+            if isinstance(value, Tensor):
+                self.names[id(value)] = text, value
+        return result
+
+
+def record(backend: Watched, call: "Call", run: bool) -> bytes:
+    """A pickled `Trace`, since code must not be masked as text is.
+
+    Without `run`, for a call that takes its process down, only the arguments are traced.
+    """
+    kernel = PlacedCall(backend, call)
+    inputs = {name: dense(placed.sent).clone() for name, placed in kernel.placed.items()}
+    trace = Trace(str(backend.device), backend.plugins, inputs)
+    with Recorder(trace, {name: placed.buffer for name, placed in kernel.placed.items()}) as recorder:
+        viewed = call.given(**{name: placed.view(placed.buffer) for name, placed in kernel.placed.items()})
+        trace.arguments = recorder.call(viewed.args.values(), viewed.kwargs)
+        outputs = {name: viewed[name] for name in call.op.in_place}
+        kernel.on_device, recorder.lines = viewed, trace.lines
+        try:
+            outputs |= kernel.launch(backend.raw) if run else {}
+        except Exception as error:
+            trace.lines.append(f"# The call raised {type(error).__name__!a} here.")
+    trace.outputs = {name: recorder.names[id(t)][0] for name, t in outputs.items() if id(t) in recorder.names}
+    return pickle.dumps(trace)
+
+
+def adapter_files(backend: Watched) -> list[tuple[Path, Path]]:
+    """What this process has loaded that is neither the suite's nor the vendor's stack: each root, and a file below it.
+
+    That is the adapter's own package, any module that no installed distribution has, and native libraries beside them.
+    """
+    adapter = type(backend.raw)
+    own = {package_of(cls.__module__) for cls in adapter.__mro__ if cls not in registry.inherited(adapter)}
+    never = {*sys.stdlib_module_names, *OUR_PACKAGES, *map(package_of, backend.plugins), "sitecustomize"}
+    installed = packages_distributions()
+    found = []
+    for name, module in list(sys.modules.items()):
+        package = package_of(name)
+        place = None if package in never else place_of(name, module)
+        if place is None:
+            continue
+        root = place[0]
+        is_the_stacks = package in installed or root.name in SITE_FOLDERS or root == Path(os.__file__).parent
+        if package in own or not is_the_stacks:
+            found.append(place)
+    return list(dict.fromkeys(found + libraries_beside(found)))
+
+
+def package_of(module: str) -> str:
+    return module.partition(".")[0]
+
+
+def place_of(name: str, module: object) -> tuple[Path, Path] | None:
+    """The root that a module was imported from, and its file. None for one that is built in, made up or an alias."""
+    file = getattr(module, "__dict__", {}).get("__file__")
+    if not file or not Path(file).is_file():
+        return None
+    path, parts = Path(file).absolute(), name.split(".")
+    location = path.parent if path.stem == "__init__" else path.with_name(package_of(path.name))
+    if list(location.parts[-len(parts) :]) != parts:
+        return None
+    return location.parents[len(parts) - 1], path
+
+
+def libraries_beside(modules: list[tuple[Path, Path]]) -> list[tuple[Path, Path]]:
+    """The mapped files in a module's folder, or one folder below it."""
+    maps = Path("/proc/self/maps")
+    lines = maps.read_text().splitlines() if maps.exists() else []
+    mapped = {Path(line.split(maxsplit=5)[-1]) for line in lines if ".so" in line}
+    return [
+        (root, library)
+        for root, module in modules
+        for library in sorted(mapped)
+        if module.parent in library.parents[:2] and module.parent.name not in SITE_FOLDERS
+    ]

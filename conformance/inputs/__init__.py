@@ -1,1 +1,0 @@
-"""Input recipes and shape grids."""

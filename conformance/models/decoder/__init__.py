@@ -1,0 +1,1 @@
+"""A small decoder made of the ops of a backend."""

@@ -1,0 +1,126 @@
+"""Judge a decoder: its weights, its logits, and the tokens sampled from them."""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from conformance.device.server import Handle
+from conformance.harness.device import Device
+from conformance.harness.errors import DeviceFault
+from conformance.harness.launcher import together
+from conformance.models.answer import OP
+from conformance.models.decoder import programs
+from conformance.models.decoder.inputs import Job, joined, parameters
+from conformance.models.decoder.programs import Served
+from conformance.models.decoder.reference import logits_and_limit
+from conformance.models.decoder.replay import check_ops
+from conformance.ops.generator.checks import Stream, check_distribution, sampler_for
+from conformance.ops.generator.programs import choose
+from conformance.oracle.compare import check_form, check_same
+from conformance.oracle.draw import Draw
+from conformance.oracle.rules import Observations, Violation
+
+TOP_K = 8
+
+
+def gathered(job: Job, served: list[Served]) -> Tensor:
+    """`[rank, way, token, vocabulary]`, where the two ways are one-shot, and in chunks and decode steps."""
+    out = torch.empty(len(served), 2, len(job.steps[0].rows), job.shape.vocabulary, dtype=torch.float64)
+    for rank, answer in enumerate(served):
+        for number, (step, logits) in enumerate(zip(job.steps, answer.logits, strict=True)):
+            shape = len(served) * len(step.rows), job.shape.vocabulary // len(served)
+            check_form(logits, torch.empty(shape, dtype=job.shape.dtype, device="meta"))
+            out[rank, min(number, 1), step.rows] = torch.cat(logits.chunk(len(served)), 1).double()
+    return out
+
+
+def largest(error: Tensor) -> float:
+    return float(error.abs().nan_to_num(torch.inf, torch.inf).max())
+
+
+def first_over(job: Job, error: Tensor, limit: float) -> str:
+    """The first step in which `[rank, way, token, vocabulary]` is over the limit, or nothing."""
+    for number, step in enumerate(job.steps):
+        if (size := largest(error[:, min(number, 1), step.rows])) > limit:
+            return f"in {step.name}, by up to {size:.3g} where {limit:.3g} is allowed"
+    return ""
+
+
+@contextlib.contextmanager
+def blaming(observed: Observations, op: str = "") -> Iterator[None]:
+    """Note for the answer which op went wrong: the one that raised, or else the one that this stage tests."""
+    before = len(observed.shortfalls)
+    try:
+        yield
+    except (Violation, DeviceFault) as ending:
+        observed.notes[OP] = getattr(ending, "op", "") or op
+        raise
+    if len(observed.shortfalls) > before:
+        observed.notes.setdefault(OP, op)
+
+
+def judge_decoder(ranks: list[Device], draw: Draw, job: Job, handles: list[Handle]) -> Tensor:
+    """For ranks that hold their weights. Gives the logits of the chunks and decode steps."""
+    observed, world = ranks[0].observed, len(ranks)
+
+    def serve(mode: str) -> list[Served]:
+        each = [(handle, job, world, mode) for handle in handles]
+        with blaming(observed):
+            return together(ranks, programs.serve, each) if world > 1 else [ranks[0].run(programs.serve, *each[0])]
+
+    shares = [rank.run(programs.download, handle) for rank, handle in zip(ranks, handles, strict=True)]
+    stepwise = serve("stepwise")
+    check_ops(observed, job, shares, stepwise)
+    want, limit = logits_and_limit(job.shape, joined(job.shape, shares), job.sequences, draw)
+    drift = gathered(job, stepwise) - want
+    over = first_over(job, drift, limit)
+    observed.check("model.drift", not over, f"each op is within its bound, but the logits leave the reference {over}")
+    # Every op was just found within the contract, so error of the size that they add up to is no fault.
+    allowed = max(limit, 2 * largest(drift))
+    got = gathered(job, serve("queued"))
+    observed.notes["logits"] = f"within {largest(got - want):.3g} of the reference; rounding explains {limit:.3g}"
+    off, apart = first_over(job, got - want, allowed), first_over(job, got - got[:, :1], allowed)
+    if off or apart:
+        how = "with no wait between ops, "
+        check_ops(observed, job, shares, serve("kept"), how)
+        elusive = "; each op is right when its result is kept or waited for, so suspect ordering, reuse or fusion"
+        observed.check("model.logits", not off, f"{how}the logits leave the reference {off}{elusive}")
+        observed.check("model.agreement", not apart, f"{how}the logits leave one-shot prefill's {apart}{elusive}")
+    return got[0, 1]
+
+
+def dummy_weights(ranks: list[Device], draw: Draw, job: Job) -> list[Handle]:
+    """Load on the device. Weights that are constant, or differ between ranks, would leave nothing to judge."""
+    wanted, dtype, seed = parameters(job.shape, len(ranks)), job.shape.dtype, draw.seed()
+    handles = [rank.keep(programs.dummy_load, wanted, dtype, seed, number) for number, rank in enumerate(ranks)]
+    shares = [rank.run(programs.download, handle) for rank, handle in zip(ranks, handles, strict=True)]
+    for rank, share in zip(ranks, shares, strict=True):
+        for name, p in wanted.items():
+            sampler = sampler_for("uniform_", dtype, (p.middle - p.reach, p.middle + p.reach))
+            check_distribution(rank, sampler, share[name], "weights.dummy")
+            if p.axis is None:
+                check_same(share[name], shares[0][name], "weights.replay", f"{name} on two ranks: ")
+    return handles
+
+
+def judge_sampling(device: Device, draw: Draw, logits: Tensor) -> None:
+    """Top-k sampling: each pick is one of the k, and the same seed picks it again."""
+    top = logits.float().topk(min(TOP_K, logits.shape[1]))
+    probs = torch.zeros(logits.shape).scatter_(1, top.indices, top.values.softmax(1))
+    stream = Stream(device, sampler_for("multinomial"), seed := draw.seed())
+    picks = device.run(choose, stream.generator, probs)
+    wrong = int((picks[:, None] != top.indices).all(1).sum())
+    device.check("random.zero-class", not wrong, f"{wrong} of {len(picks)} sampled tokens are outside the top {TOP_K}")
+    again = device.run(choose, stream.seed(seed).generator, probs)
+    check_same(again, picks, "random.replay", "tokens sampled again from the same seed: ")
+
+
+def judge_serving(ranks: list[Device], draw: Draw, job: Job) -> None:
+    """Load dummy weights, prefill, decode and sample."""
+    with blaming(ranks[0].observed, "uniform_"):
+        handles = dummy_weights(ranks, draw, job)
+    logits = judge_decoder(ranks, draw, job, handles)
+    with blaming(ranks[0].observed, "multinomial"):
+        judge_sampling(ranks[0], draw, logits)

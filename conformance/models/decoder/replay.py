@@ -1,0 +1,85 @@
+"""Judge each op of a decoder on the inputs that the device gave it."""
+
+import contextlib
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from conformance.models.answer import OP
+from conformance.models.decoder import programs
+from conformance.models.decoder.inputs import Job, Weights
+from conformance.models.decoder.programs import Place, Served
+from conformance.models.decoder.reference import reference_of
+from conformance.oracle.compare import check_close, check_form, check_same
+from conformance.oracle.rounding import Expected
+from conformance.oracle.rules import Observations, Violation
+from conformance.system.collectives import total
+
+
+@dataclass
+class Replayed:
+    place: Place
+    got: Tensor
+    want: Expected | Tensor  #: A tensor where the op only copies.
+    rule: str
+
+
+def replay(job: Job, weights: Weights, results: list[list[Tensor]], rank: int) -> list[Replayed]:
+    """Walk through one rank's decoder, with each op given what the device's earlier ops gave.
+
+    Nothing is taken from the device but results, so an input that it spoiled on the way shows in the op that read it.
+    """
+    world, found = len(results), list[Replayed]()
+    held = weights | {name: t.clone() for name, t in job.state(world).items()}
+
+    def perform(place: Place, *args: Any, **kwargs: Any) -> Tensor:
+        got, rule = results[rank][len(found)], "precision.bound"
+        want: Expected | Tensor
+        match place.op:
+            case "all_reduce":
+                want, rule = total([each[len(found) - 1] for each in results]), "collectives.sum"
+            case "all_gather":
+                want, rule = torch.cat([each[len(found) - 1] for each in results]), "collectives.copy"
+            case "index_select":
+                want, rule = args[0][args[1].long()], "model.lookup"
+            case "write_kv_cache":
+                for tokens, cache in zip(args[:2], args[2:4], strict=True):
+                    cache.flatten(0, 1)[args[4].long()] = tokens
+                want, rule = torch.stack(args[2:4]), "cache.write"
+            case op:
+                # References are lazy, and later steps write to the caches.
+                want = reference_of(op)(*(t.clone() if t.dim() == 4 else t for t in args), **kwargs)
+        found.append(Replayed(place, got, want, rule))
+        check_form(got, want)
+        return got
+
+    # A result of the wrong form ends the walk, and is reported in its turn.
+    with contextlib.suppress(Violation):
+        for step in job.steps:
+            programs.forward(perform, job.shape, world, held, step.name, step.inputs)
+    return found
+
+
+def check_ops(observed: Observations, job: Job, shares: list[Weights], served: list[Served], how: str = "") -> None:
+    results = [rank.results for rank in served]
+    walks = [replay(job, weights, results, rank) for rank, weights in enumerate(shares)]
+    for turn in zip(*walks, strict=False):
+        for rank, op in enumerate(turn):
+            context = f"{how}first divergence in {op.place}{f' on rank {rank}' * (len(turn) > 1)}: "
+            try:
+                if isinstance(op.want, Tensor):
+                    check_same(op.got, op.want, op.rule, "")
+                else:
+                    before = len(observed.shortfalls)
+                    check_close(observed, op.got, op.want, op.rule)
+                    for shortfall in observed.shortfalls[before:]:
+                        shortfall.args = (f"{context}{shortfall}",)
+                        observed.notes.setdefault(OP, op.place.op)
+            except Violation as violation:
+                violation.args, observed.notes[OP] = (f"{context}{violation}",), op.place.op
+                raise
+    for place in filter(None, (rank.overwritten for rank in served)):
+        observed.notes[OP] = place.op
+        observed.check("effects.memory", False, f"first divergence in {place}: a later op changed its result")

@@ -1,0 +1,191 @@
+"""How an op is declared, and one call of it.
+
+An argument's shape is written as axis names. `...` is any leading axes, and `A*B` is one axis of A parts that are
+each B long. A call may be cut along an axis whose name is a capital; the others keep their size.
+"""
+
+import importlib
+import pkgutil
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache
+from typing import Any
+
+from torch import Tensor
+
+from conformance import ops
+from conformance.oracle.grids import FLOATS, Rows, grid
+from conformance.oracle.rounding import Expected
+from conformance.oracle.sizes import is_model_width
+from conformance.oracle.tensors import Sparse
+
+#: One output of a reference: values within bounds, or a tensor that the result must equal bit for bit.
+Answer = Expected | Tensor | Sparse
+#: `sample(draw, dtype=..., **sizes)`. It takes all its randomness from `draw`.
+Sample = Callable[..., "Call"]
+
+
+@dataclass(frozen=True)
+class Argument:
+    shape: str
+    #: The layouts that engines pass it in, besides slices and rows of a larger tensor.
+    served_as: Sequence[str] = ()
+
+    @property
+    def axes(self) -> list[str]:
+        return self.shape.split()
+
+    def is_served_as(self, layout: str) -> bool:
+        if layout == "steps":  # In a vector that spaces out the elements, and in anything else the rows.
+            return len(self.axes) > 1
+        return layout in ("offset", "rows", *self.served_as)
+
+
+@dataclass(frozen=True)
+class Values(Argument):
+    """Numbers to compute with."""
+
+
+@dataclass(frozen=True)
+class Mask(Argument):
+    """Booleans that broadcast to the shape."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Indices(Argument):
+    """Positions along another axis. -1 is padding."""
+
+    into: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Lengths(Argument):
+    """How much of another axis counts for each sequence."""
+
+    within: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Totals(Argument):
+    """Running totals from 0, which divide another axis into sequences."""
+
+    of: str
+
+
+@dataclass(frozen=True)
+class Op:
+    """A backend method that a float64 reference judges. The first axis of its first argument is the batch."""
+
+    name: str
+    area: str
+    arguments: Mapping[str, Argument]  #: The tensors, in the method's order.
+    reference: Callable[..., Answer | tuple[Answer, ...]]  #: Takes the method's arguments, and gives `outputs`.
+    sample: Sample  #: Without sizes: a small call that engines make, with every tensor and at least two rows.
+    revision: int  #: Raise it when the inputs or bounds of an existing case change.
+    #: What the method returns, in order. The name of an argument stands for that argument, changed in place.
+    outputs: Sequence[str] = ("out",)
+    #: Each mix of dtypes, as parameters of the samples. The first gets the most cases.
+    dtypes: Rows = field(default_factory=lambda: grid(dtype=FLOATS))
+    #: Takes a case's parameters, and says whether an engine makes a call of those sizes. In doubt, it does.
+    is_served: Callable[..., bool] = lambda **_: True
+    #: The shapes of `sample` with other lengths and scalars, for an op that has any.
+    other_sample: Sample | None = None
+    #: Some 10^4 results of both signs, whose terms do not cancel. None where nothing is computed.
+    bias_sample: Sample | None = None
+    #: The rule that a wrong result of an ordinary call breaks.
+    rule: str = "precision.bound"
+
+    def __post_init__(self) -> None:
+        _declared[self.name] = self
+
+    @property
+    def first(self) -> str:
+        return next(iter(self.arguments))
+
+    @property
+    def in_place(self) -> list[str]:
+        return [name for name in self.outputs if name in self.arguments]
+
+    @property
+    def returned(self) -> list[str]:
+        return [name for name in self.outputs if name not in self.arguments]
+
+    def serves(self, row: Mapping[str, Any]) -> bool:
+        """Whether an engine makes the call of a case with these parameters."""
+        if layout := row.get("layout"):
+            viewed = self.arguments if row["argument"] == "all" else [row["argument"]]
+            if not all(self.arguments[name].is_served_as(layout) for name in viewed):
+                return False
+        return self.is_served(**row)
+
+
+def has_model_width(width: int = 128, tokens: object = 1, **_: object) -> bool:
+    """An `is_served` for ops over the last axis. Engines pass no lone vector."""
+    return is_model_width(width) and tokens != ()
+
+
+def check_recipe(name: str, *known: str) -> None:
+    """A mistyped name must not quietly give ordinary inputs."""
+    if name not in known:
+        raise KeyError(f"{name!r} is none of {', '.join(known)}")
+
+
+_declared: dict[str, Op] = {}
+
+
+@cache
+def declared() -> dict[str, Op]:
+    """Every op, by its name."""
+    for package in pkgutil.iter_modules(ops.__path__, f"{ops.__name__}."):
+        if package.ispkg:
+            importlib.import_module(package.name)
+    return _declared
+
+
+@dataclass(frozen=True)
+class Call:
+    method: str
+    args: dict[str, Any]  #: Passed by position, in this order.
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    layouts: dict[str, str] = field(default_factory=dict)  #: The arguments that the kernel gets as views.
+
+    @property
+    def op(self) -> Op:
+        return declared()[self.method]
+
+    @property
+    def tensors(self) -> dict[str, Tensor | Sparse]:
+        values = self.args | self.kwargs
+        return {name: value for name, value in values.items() if isinstance(value, Tensor | Sparse)}
+
+    def __getitem__(self, name: str) -> Any:
+        return (self.args | self.kwargs)[name]
+
+    def answers(self) -> dict[str, Answer]:
+        """The reference's, by output."""
+        found = self.op.reference(*self.args.values(), **self.kwargs)
+        return dict(zip(self.op.outputs, found if isinstance(found, tuple) else [found], strict=True))
+
+    def expected(self) -> Expected:
+        """The reference's first output, which has bounds."""
+        first = self.answers()[self.op.outputs[0]]
+        assert isinstance(first, Expected)
+        return first
+
+    def given(self, **values: Any) -> "Call":
+        """The same call with other values for some arguments."""
+        args = {name: values.pop(name, value) for name, value in self.args.items()}
+        return replace(self, args=args, kwargs=self.kwargs | values)
+
+    def viewing(self, name: str, layout: str) -> "Call":
+        """The same call with one argument, or `all` that are tensors, in another memory layout."""
+        names = list(self.tensors) if name == "all" else [name]
+        if unknown := set(names) - set(self.tensors):
+            raise KeyError(f"this call of {self.method} has no tensor named {unknown.pop()}")
+        call = replace(self, layouts=self.layouts | dict.fromkeys(names, layout))
+        if layout == "expanded":
+            call = call.given(**{name: self[name][:1].expand_as(self[name]) for name in names})
+        return call
+
+    def without_views(self) -> "Call":
+        return replace(self, layouts={})

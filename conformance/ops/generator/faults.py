@@ -1,0 +1,270 @@
+"""Faults and correct variants of generators and the sampling methods."""
+
+import math
+import os
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from conformance import faults
+from conformance.faults import Deserves, Planted, Replacement, calls, remembered
+
+add = partial(faults.add, area="generator")
+fault = partial(faults.fault, area="generator")
+variant = partial(faults.variant, area="generator")
+
+FLOAT_FILLS = ["uniform_", "normal_", "exponential_"]
+FILLS = [*FLOAT_FILLS, "random_"]
+SAMPLING = [*FILLS, "multinomial"]
+
+
+def generator_with(name: str, kind: str, **methods: Callable[..., Any]) -> None:
+    """A generator with some methods replaced. Each gets the generator, then its arguments."""
+    faulty = type(name, (torch.Generator,), methods)
+    add(name, kind, "failed", {"generator": lambda _: faulty()})
+
+
+seed_of, set_state = torch.Generator.manual_seed, torch.Generator.set_state
+generator_with("seed_in_16_bits", "rng", manual_seed=lambda g, seed: seed_of(g, seed & 0xFFFF))
+generator_with("seed_in_31_bits", "rng", manual_seed=lambda g, seed: seed_of(g, seed & 0x7FFFFFFF))
+generator_with("seed_halves_folded", "rng", manual_seed=lambda g, seed: seed_of(g, (seed ^ seed >> 16) & 0xFFFF))
+generator_with("seed_0_means_random", "rng", manual_seed=lambda g, seed: seed_of(g, seed or next(calls)))
+generator_with("seed_mixed_with_pid", "rng", manual_seed=lambda g, seed: seed_of(g, seed ^ os.getpid()))
+generator_with("seed_mixed_with_hash", "rng", manual_seed=lambda g, seed: seed_of(g, seed ^ hash("salt") & 0xFFFFFF))
+generator_with("same_seed_is_no_op", "rng", manual_seed=lambda g, seed: g.initial_seed() == seed or seed_of(g, seed))
+generator_with(
+    "seeds_default_too", "isolation", manual_seed=lambda g, seed: (seed_of(g, seed), torch.manual_seed(seed))
+)
+generator_with("state_is_only_seed", "rng", get_state=lambda g: g.initial_seed(), set_state=seed_of)
+generator_with("state_not_restored", "dropped", set_state=lambda g, state: None)
+generator_with(
+    "seed_is_an_offset",
+    "rng",
+    manual_seed=lambda g, seed: torch.rand(seed % 4096 * 16, generator=seed_of(g, seed // 4096)),
+)
+
+
+@fault("generator", "isolation")
+def is_the_default(_: Replacement) -> torch.Generator:
+    return torch.default_generator
+
+
+@fault("generator", "isolation")
+def one_for_all(plain: Replacement) -> Any:
+    return remembered.setdefault("generator", plain())
+
+
+@fault("generator", "missing", "raises")
+@fault("stock_generator", "missing")
+def missing(_: Replacement) -> None:
+    raise Planted("Device type HPU is not supported for torch.Generator() api.")
+
+
+@fault("manual_seed", "rng")
+def never_reaches_device(_: Replacement, seed: int) -> None:
+    pass
+
+
+@fault("manual_seed", "rng")
+def seed_in_24_bits(plain: Replacement, seed: int) -> None:
+    plain(seed & 0xFFFFFF)
+
+
+def source(generator: torch.Generator | None) -> torch.Generator:
+    return generator or torch.default_generator
+
+
+@fault(SAMPLING, "dropped")
+def ignores_generator(plain: Replacement, *args: Any, generator: Any) -> Any:
+    return plain(*args, generator=None)
+
+
+@fault(SAMPLING, "isolation")
+def moves_default_stream(plain: Replacement, *args: Any, generator: Any) -> Any:
+    torch.rand(int(generator is not None))
+    return plain(*args, generator=generator)
+
+
+@fault(SAMPLING, "rng")
+def state_advances_too_little(plain: Replacement, t: Tensor, *args: Any, generator: Any) -> Any:
+    state = source(generator).get_state()
+    out = plain(t, *args, generator=generator)
+    if t.numel() > 4096:
+        source(generator).set_state(state)
+        plain(t.clone()[: len(t) * 15 // 16 // 16 * 16], *args, generator=generator)
+    return out
+
+
+@fault(SAMPLING, "rng")
+def small_calls_do_not_advance(plain: Replacement, t: Tensor, *args: Any, generator: Any) -> Any:
+    state = source(generator).get_state()
+    out = plain(t, *args, generator=generator)
+    if out.numel() < 4:
+        source(generator).set_state(state)
+    return out
+
+
+def afterwards(
+    ops: list[str], name: str, kind: str, change: Callable[[Tensor], object], deserves: Deserves = "failed"
+) -> None:
+    """`change` spoils the draws, which it gets as one flat view."""
+
+    def fill(plain: Replacement, *args: Any, generator: Any) -> Any:
+        out = plain(*args, generator=generator)
+        if out.is_contiguous():
+            change(out.view(-1))
+        return out
+
+    for op in ops:
+        add(name, kind, deserves, {op: fill})
+
+
+def repeat_after(period: int) -> Callable[[Tensor], object]:
+    return lambda t: t[period : 2 * period].copy_(t[: max(0, min(period, len(t) - period))])
+
+
+def sort_some_pairs(t: Tensor) -> None:
+    pairs = t[: len(t) // 2 * 2].view(-1, 2)[::8]
+    pairs.copy_(pairs.sort().values)
+
+
+afterwards(SAMPLING, "period_65536", "rng", repeat_after(65536))
+afterwards(["uniform_", "normal_", "random_"], "period_2_to_24", "int32", repeat_after(1 << 24))
+afterwards(["uniform_"], "period_of_a_prime", "rng", repeat_after(5_000_011))
+afterwards(FILLS, "one_in_200_echoes", "rng", lambda t: t[1::200].copy_(t[: max(0, len(t) - 1) : 200].clone()))
+afterwards(SAMPLING, "some_pairs_in_order", "rng", sort_some_pairs)
+afterwards(FILLS, "ragged_end_is_zero", "unwritten", lambda t: t[len(t) // 4 * 4 :].zero_())
+afterwards(["normal_"], "antithetic_pairs", "rng", lambda t: t[1::2].copy_(2 * t.mean() - t[: len(t) // 2 * 2 : 2]))
+afterwards(["exponential_"], "rate_off_by_2_percent", "precision", lambda t: t.mul_(1.02))
+afterwards(["exponential_"], "tail_ends_at_11", "precision", lambda t: t.clamp_(max=11), "degraded")
+afterwards(["exponential_"], "rare_zero", "special", lambda t: t.mul_(t > 2e-7), "degraded")
+afterwards(
+    FLOAT_FILLS,
+    "float32_has_16_bits",
+    "precision",
+    lambda t: t.copy_((t.float() * 65536).floor() / 65536) if t.element_size() == 4 else t,
+    "degraded",
+)
+
+
+@fault(FILLS, "rng")
+def five_axes_repeat(plain: Replacement, t: Tensor, *args: Any, generator: Any) -> Any:
+    plain(t, *args, generator=generator)
+    return t.copy_(t[:1].clone()) if t.dim() >= 5 else t
+
+
+@fault(FILLS, "layout")
+def fills_a_copy_of_a_view(plain: Replacement, t: Tensor, *args: Any, generator: Any) -> Any:
+    return plain(t.contiguous(), *args, generator=generator)
+
+
+@fault(FILLS, "layout")
+def fills_span_of_a_view(plain: Replacement, t: Tensor, *args: Any, generator: Any) -> Any:
+    span = 1 + sum((size - 1) * stride for size, stride in zip(t.shape, t.stride(), strict=True))
+    plain(t.as_strided([span if t.numel() else 0], [1]), *args, generator=generator)
+    return t
+
+
+def drawn(op: str, name: str, kind: str, deserves: Deserves, formula: Callable[..., Tensor]) -> None:
+    """`formula(uniform, *params)`, where `uniform()` gives float64 in [0, 1) of the tensor's shape."""
+
+    def fill(_: Replacement, t: Tensor, *params: float, generator: Any) -> Tensor:
+        return t.copy_(formula(lambda: torch.rand(t.shape, dtype=torch.float64, generator=generator), *params))
+
+    add(name, kind, deserves, {op: fill})
+
+
+def box_muller(u: Callable[[], Tensor], mean: float, std: float, bits: int) -> Tensor:
+    radius = (-2 * (((u() * 2**bits).floor() + 1) / 2**bits).log()).sqrt()
+    return mean + std * radius * (2 * math.pi * u()).cos()
+
+
+drawn("uniform_", "cast_unguarded", "special", "degraded", lambda u, low, high: low + (high - low) * u())
+drawn("uniform_", "high_as_width", "convention", "failed", lambda u, low, high: low + high * u())
+drawn("normal_", "std_as_variance", "convention", "failed", lambda u, mean, std: box_muller(u, mean, std**0.5, 24))
+drawn(
+    "normal_", "std_off_by_2_percent", "precision", "failed", lambda u, mean, std: box_muller(u, mean, std * 1.02, 24)
+)
+drawn(
+    "normal_", "sum_of_12", "precision", "degraded", lambda u, mean, std: mean + std * (sum(u() for _ in range(12)) - 6)
+)
+drawn("normal_", "radius_from_14_bits", "precision", "degraded", lambda u, mean, std: box_muller(u, mean, std, 14))
+drawn("exponential_", "from_bfloat16_uniform", "special", "degraded", lambda u: -(-u().bfloat16().double()).log1p())
+drawn("random_", "high_included", "convention", "failed", lambda u, low, high: low + (u() * (high - low + 1)).floor())
+drawn(
+    "random_", "rounds_to_nearest", "convention", "failed", lambda u, low, high: low + (u() * (high - low - 1)).round()
+)
+drawn(
+    "random_",
+    "from_float32",
+    "precision",
+    "failed",
+    lambda u, low, high: low + ((u() * 2**24).floor() / 2**24 * (high - low)).long(),
+)
+drawn(
+    "random_",
+    "modulo_of_16_bits",
+    "rng",
+    "failed",
+    lambda u, low, high: low + (u() * (65536 if high - low < 65536 else 2**62)).long() % (high - low),
+)
+drawn(
+    "normal_",
+    "inverse_cdf",
+    "exact",
+    "passed",
+    lambda u, mean, std: mean + std * torch.special.ndtri(u().clamp_(min=1e-17)),
+)
+
+
+@variant("uniform_")
+def philox_rounded(_: Replacement, t: Tensor, low: float, high: float, *, generator: Any) -> Tensor:
+    """As CUDA's and Gaudi's do it: one seed from the generator, float32 draws, and `high` folded onto `low`."""
+    philox = np.random.Generator(np.random.Philox(int(torch.randint(2**62, (), generator=generator))))
+    low, high = torch.tensor([low, high], dtype=t.dtype).tolist()
+    t.copy_(torch.from_numpy(philox.random(t.numel(), np.float32)).view(t.shape).mul_(high - low).add_(low))
+    return t.masked_fill_(t == high, low)
+
+
+def sampler(name: str, kind: str, deserves: Deserves, formula: Callable[..., Tensor]) -> None:
+    """`formula(probs, uniform)`, where `uniform(*shape)` gives float32 in [0, 1)."""
+
+    def choose(_: Replacement, probs: Tensor, *, generator: Any) -> Tensor:
+        return formula(probs, lambda *shape: torch.rand(shape, generator=generator))
+
+    add(name, kind, deserves, {"multinomial": choose})
+
+
+def search(totals: Tensor, u: Tensor) -> Tensor:
+    return torch.searchsorted(totals.contiguous(), (u * totals[:, -1:]).contiguous(), right=True)[:, 0]
+
+
+def race(probs: Tensor, noise: Tensor) -> Tensor:
+    return (probs / noise).argmax(1)
+
+
+def rarely_negative(u: Tensor) -> Tensor:
+    return -(1 - u[..., 1:]).log().clamp(max=-1e-9) * torch.where(u[..., :1] < 1e-3, -1, 1)
+
+
+sampler("zero_noise_wins", "special", "failed", lambda p, u: race(p, -(1 - u(*p.shape)).log()))
+sampler("noise_overwritten", "race", "failed", lambda p, u: race(p, rarely_negative(u(len(p), p.shape[1] + 1))))
+sampler("uniform_noise", "convention", "failed", lambda p, u: race(p, 1 - u(*p.shape)))
+sampler("epsilon_added", "special", "failed", lambda p, u: search((p + 1e-6).double().cumsum(1), u(len(p), 1)))
+sampler("one_draw_for_all_rows", "dropped", "failed", lambda p, u: search(p.cumsum(1), u(1, 1)))
+sampler("first_row_for_all", "dropped", "failed", lambda p, u: search(p[:1].expand_as(p).cumsum(1), u(len(p), 1)))
+sampler("total_not_reached", "precision", "failed", lambda p, u: search(p.cumsum(1), u(len(p), 1) * 1.0001))
+sampler("sums_in_bfloat16", "precision", "failed", lambda p, u: search(p.cumsum(1).bfloat16().float(), u(len(p), 1)))
+sampler(
+    "rare_classes_dropped",
+    "dropped",
+    "failed",
+    lambda p, u: search((p * (p > p.amax(1, True) * 1e-4)).cumsum(1), u(len(p), 1)),
+)
+sampler("index_in_16_bits", "int32", "failed", lambda p, u: search(p.double().cumsum(1), u(len(p), 1)) % 65536)
+sampler("index_in_int32", "dtype", "failed", lambda p, u: search(p.double().cumsum(1), u(len(p), 1)).int())
+sampler("inverse_cdf", "exact", "passed", lambda p, u: search(p.double().cumsum(1), u(len(p), 1)))

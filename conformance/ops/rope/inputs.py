@@ -1,0 +1,45 @@
+"""Calls of `rope`."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from conformance.ops.declaration import Call, check_recipe
+from conformance.oracle.draw import LEVELS, Draw, table
+from conformance.oracle.grids import FP16, edges
+
+
+def tables(draw: Draw, dtype: torch.dtype, positions: int, half: int) -> list[Tensor]:
+    """Of random angles, as if scaled in some new way: a kernel must read them, and at the right row."""
+    size = positions * half
+    angle = draw.integers([min(size, 262_139)], LEVELS)
+    cosine = table("cosine", dtype)
+    periods = cosine[angle], cosine[(angle + 3 * LEVELS // 4) % LEVELS]
+    return [period.repeat(size // len(angle) + 1)[:size].view(positions, half) for period in periods]
+
+
+def typical(
+    draw: Draw,
+    dtype: torch.dtype,
+    recipe: str = "normal",
+    tokens: int = 37,
+    heads: int = 2,
+    head: int = 128,
+    rotary: int | None = None,
+    positions: int = 512,
+    interleaved: bool = False,
+) -> Call:
+    check_recipe(recipe, "normal", "large", "extreme", "nan")
+    cos, sin = tables(draw, dtype, positions, (rotary or head) // 2)
+    at = draw.integers([tokens], positions)
+    # The far end first, then both sides of each power of two, where a narrow integer or float gives out.
+    special = torch.tensor([positions - 1, 0, *edges(positions - 1)[::-1]])[: tokens * 3 // 4 + 1][:tokens]
+    at[draw.permutation(tokens)[: len(special)]] = special
+    shape = tokens, heads, head
+    largest = {"large": 9.9e3, "extreme": 4.5e4 if dtype == FP16 else 1e38}.get(recipe)
+    x = draw.signed(shape, dtype, largest / 2, largest) if largest else draw.normal(shape, dtype)
+    if recipe == "nan":
+        x[1, 0, 0] = x[2, -1, -1] = math.nan
+    args = {"x": x, "positions": at, "cos": cos, "sin": sin}
+    return Call("rope", args, {"interleaved": True} if interleaved else {})

@@ -1,0 +1,1 @@
+"""Dummy loading, and copies between host and device."""

@@ -1,0 +1,76 @@
+"""Dummy loading as vLLM's `--load-format dummy` does it, and copies between host and device."""
+
+import torch
+from torch import Tensor
+
+from conformance.device.placing import Placed, fetch, framed
+from conformance.device.watched import Watched
+from conformance.oracle.tensors import poison, same_bits
+
+LOW, HIGH, SEED = -1e-3, 1e-3, 1234
+#: Gaudi 2 would read vLLM's other fp8 recipe, random bytes, as inf and NaN; so this is the one with a range.
+FP8_VIA = torch.float16
+
+
+def llama(backend: Watched, dtype: torch.dtype, hidden: int = 256, layers: int = 2) -> torch.nn.Module:
+    """A decoder's parameters, with linear weights in `dtype`, each filled with what a load must replace."""
+    plain = dtype if dtype.itemsize > 1 else torch.bfloat16
+    linear = {"qkv_proj": (3 * hidden // 2, hidden), "o_proj": (hidden, hidden)}
+    linear |= {"gate_up_proj": (7 * hidden, hidden), "down_proj": (hidden, 7 * hidden // 2)}
+    shapes = {"embed_tokens": ((1001, hidden), plain), "norm": ((hidden,), plain), "lm_head": ((1001, hidden), plain)}
+    for layer in range(layers):
+        shapes |= {f"layer{layer}_{name}": (shape, dtype) for name, shape in linear.items()}
+        shapes |= {f"layer{layer}_{name}_layernorm": ((hidden,), plain) for name in ("input", "post_attention")}
+        if dtype != plain:
+            shapes[f"layer{layer}_qkv_proj_scale"] = (3 * hidden // 2, 1), torch.float32
+    module = torch.nn.Module()
+    for name, (shape, kind) in shapes.items():
+        module.register_parameter(name, torch.nn.Parameter(backend.to_device(poison(shape, kind)), requires_grad=False))
+    module.register_buffer("positions", backend.to_device(torch.arange(64, dtype=torch.int32)))
+    return module
+
+
+def dummy_load(backend: Watched, dtype: torch.dtype, backwards: bool = False, stock: bool = False) -> dict[str, Tensor]:
+    """Every tensor gets a new generator with the same seed. With `stock`, the calls are torch's, not the adapter's."""
+    tensors = llama(backend, dtype).state_dict()
+    for t in reversed(tensors.values()) if backwards else tensors.values():
+        generator = backend.stock_generator() if stock else backend.generator()
+        generator.manual_seed(SEED)
+        if t.dtype == torch.int8:
+            backend.random_(t, -128, 128, generator=generator)
+        elif t.is_floating_point() and t.element_size() == 1:
+            wide = backend.uniform_(backend.cast(t, FP8_VIA), LOW, HIGH, generator=generator)
+            t.copy_(backend.cast(wide, t.dtype))
+        elif t.is_floating_point():
+            (Tensor if stock else backend).uniform_(t, LOW, HIGH, generator=generator)
+    return {name: fetch(backend, t) for name, t in tensors.items()}
+
+
+def round_trip(backend: Watched, t: Tensor, layout: str | None, side: str) -> Tensor:
+    """To the device and back, with the source of the copy to that `side` as a view."""
+    if side == "host" or layout is None:
+        return fetch(backend, Placed(backend, t, layout).tensor)
+    buffer, view = framed(t, layout)
+    return fetch(backend, backend.to_device(view(buffer)))
+
+
+def copies_overtaken(backend: Watched, first: Tensor, second: Tensor) -> list[str]:
+    """Overwrite each side straight after a copy, with nothing waited for between. Says what that wrongly changed."""
+    raw, source = backend.raw, first.clone()
+    backend.note("to_device", "to_host")
+    on_device = raw.to_device(source)
+    source.copy_(second)
+    other = raw.to_device(source)
+    fetched = raw.to_host(on_device)
+    at_once = fetched.clone()
+    findings = {
+        "a copy to the device, when its source was overwritten": not same_bits(fetch(backend, on_device), first),
+        "a copy to the host, which was read as soon as it returned": not same_bits(at_once, first),
+    }
+    on_device.copy_(other)
+    latest = raw.to_host(on_device)
+    findings["a copy to the host, which ran ahead of a write to its source"] = not same_bits(latest, second)
+    findings["a copy to the host, when its source was overwritten or another made"] = not same_bits(fetched, first)
+    latest.copy_(first)
+    findings["a device tensor, when its host copy was overwritten"] = not same_bits(fetch(backend, on_device), second)
+    return [what for what, wrong in findings.items() if wrong]

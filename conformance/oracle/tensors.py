@@ -1,0 +1,66 @@
+"""Tensors as bits, and those that are too large to hold."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def bits(t: Tensor) -> Tensor:
+    """The same memory as integers, for exact comparison and for dtypes that torch cannot index."""
+    return t.view(INTEGERS[t.element_size()])
+
+
+def same_bits(a: Tensor, b: Tensor) -> bool:
+    if a.shape != b.shape or a.dtype != b.dtype:
+        return False
+    whole = all(t.is_contiguous() and not t.storage_offset() for t in (a, b))
+    if whole and a.nbytes > 4096 and a.nbytes % 8 == 0:
+        # Several times quicker.
+        return np.array_equal(a.view(-1).view(torch.int64).numpy(), b.view(-1).view(torch.int64).numpy())
+    return torch.equal(bits(a), bits(b))
+
+
+def poison(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """NaN, or for integers zero, which a kernel that ignores strides can read as an index without harm."""
+    value = math.nan if dtype.is_floating_point else 0.0
+    return torch.full((), value).to(dtype).expand(shape).contiguous()
+
+
+@dataclass(frozen=True)
+class Sparse:
+    """A tensor too large to send, such as a cache: these blocks of its first axis, and one value everywhere else."""
+
+    blocks: int
+    ids: Tensor  #: Ascending.
+    content: Tensor
+    fill: float
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.blocks, *self.content.shape[1:]
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.content.dtype
+
+    def blank(self) -> Tensor:
+        return torch.full((), self.fill, dtype=self.dtype).expand(self.shape)
+
+    def holding(self, ids: Tensor) -> "Sparse":
+        """An equal copy that has these blocks among its content."""
+        held = torch.cat([self.ids, ids.flatten().long()]).unique()
+        content = self.blank()[: len(held)].index_copy(0, torch.searchsorted(held, self.ids), self.content)
+        return Sparse(self.blocks, held, content, self.fill)
+
+    def __getitem__(self, ids: Tensor) -> Tensor:
+        source = self if torch.isin(ids, self.ids).all() else self.holding(ids)
+        return source.content[torch.searchsorted(source.ids, ids)]
+
+
+def dense(t: Tensor | Sparse) -> Tensor:
+    return t if isinstance(t, Tensor) else t.blank().index_copy(0, t.ids, t.content)

@@ -1,1 +1,0 @@
-"""float64 CPU kernels, each beside its error bound. docs/bounds.md derives them."""

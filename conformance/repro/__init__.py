@@ -1,1 +1,0 @@
-"""Turning a failing kernel case into a small folder that a vendor can run."""

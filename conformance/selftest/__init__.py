@@ -1,1 +1,0 @@
-"""Scoring the suite: the real cases, run against each specimen in `conformance.faults`."""

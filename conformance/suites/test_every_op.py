@@ -1,0 +1,116 @@
+"""What every op must do, whatever it computes. The rows follow from the declarations."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from conformance.device.placing import LAYOUTS, UNALIGNED
+from conformance.harness.catalogue import Row, Test, cases, rule
+from conformance.harness.device import Device
+from conformance.harness.options import Options
+from conformance.ops import axes
+from conformance.ops.declaration import Call, Mask, Op, Sample, Values, declared
+from conformance.ops.judge import judge, judge_bias, judge_history, layout_rule
+from conformance.oracle.draw import Draw
+from conformance.oracle.grids import NARROW, grid
+from conformance.suites.released import RELEASED, subject
+
+
+def derived(rows_of: Callable[[Op], Iterator[Row]]) -> Callable[[Test], Test]:
+    """The test's rows of release 0.1.0, and then for each op all that those leave out."""
+
+    def add(test: Test) -> Test:
+        released = RELEASED.get(test.__name__, [])
+        covered = {subject(row) for group in released for row in group.rows_for(Options())}
+        rows = [row | {"op": op.name} for op in declared().values() for row in rows_of(op)]
+        for group in [cases(row for row in rows if subject(row) not in covered), *reversed(released)]:
+            group(test)
+        return test
+
+    return add
+
+
+def each_dtype(op: Op) -> Iterator[Row]:
+    yield from op.dtypes
+
+
+def each_float(op: Op) -> Iterator[Row]:
+    return (row for row in op.dtypes if row["dtype"].is_floating_point)
+
+
+def each_narrow_result(op: Op) -> Iterator[Row]:
+    return (row for row in op.dtypes if op.bias_sample and row["dtype"] in (*NARROW, torch.int8))
+
+
+def all_tensors(op: Op) -> str:
+    return "all" if len(op.arguments) > 1 else op.first
+
+
+def each_view(op: Op) -> Iterator[Row]:
+    for row in op.dtypes:
+        yield from grid(**row, argument=all_tensors(op), layout=["rows", "steps"])
+    for name, argument in op.arguments.items():
+        may_repeat = isinstance(argument, Values | Mask) and name not in op.in_place
+        for layout, least_dimensions in LAYOUTS.items():
+            if len(argument.axes) >= least_dimensions and (layout != "expanded" or may_repeat):
+                yield op.dtypes[0] | {"argument": name, "layout": layout}
+
+
+def each_unaligned(op: Op) -> Iterator[Row]:
+    for row in op.dtypes:
+        yield from grid(**row, argument=all_tensors(op), layout=UNALIGNED)
+
+
+def make(op: str, draw: Draw, sample: Sample | None = None, **sizes: Any) -> Call:
+    return (sample or declared()[op].sample)(draw, **sizes)
+
+
+@rule("layout.aligned")
+@derived(each_view)
+def test_view(device: Device, draw: Draw, op: str, argument: str, layout: str, **row: Any) -> None:
+    judge(device, make(op, draw, **row).viewing(argument, layout), layout_rule(layout))
+
+
+@rule("layout.any")
+@derived(each_unaligned)
+def test_unaligned(device: Device, draw: Draw, op: str, argument: str, layout: str, **row: Any) -> None:
+    judge(device, make(op, draw, **row).viewing(argument, layout), "layout.any")
+
+
+@rule("effects.history")
+@derived(each_dtype)
+def test_history(device: Device, draw: Draw, op: str, **row: Any) -> None:
+    judge_history(device, make(op, draw, **row), make(op, draw, declared()[op].other_sample, **row))
+
+
+@rule("range.nan")
+@derived(each_float)
+def test_nan(device: Device, draw: Draw, op: str, **row: Any) -> None:
+    """A row's own sample has its NaN already."""
+    call = make(op, draw, **row)
+    if "sample" not in row:
+        first = call[call.op.first]
+        wide = first.to(torch.float32, copy=True)
+        wide.view(-1)[wide.numel() // 2 + 1] = math.nan
+        call = call.given(**{call.op.first: wide.to(first.dtype)})
+    judge(device, call, "range.nan")
+
+
+@rule("edges.nan-row")
+@derived(each_dtype)
+def test_nan_row(device: Device, draw: Draw, op: str, **row: Any) -> None:
+    judge(device, axes.with_nan_row(make(op, draw, **row)), "edges.nan-row")
+
+
+@rule("precision.bias")
+@derived(each_narrow_result)
+def test_bias(device: Device, draw: Draw, op: str, **row: Any) -> None:
+    judge_bias(device, make(op, draw, declared()[op].bias_sample, **row))
+
+
+@rule("edges.empty")
+@derived(each_dtype)
+def test_empty(device: Device, draw: Draw, op: str, **row: Any) -> None:
+    judge(device, axes.without_rows(make(op, draw, **row)), "edges.empty")

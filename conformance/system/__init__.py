@@ -1,0 +1,1 @@
+"""Cards and processes: acquire, sharing, collectives and power."""

@@ -1,0 +1,144 @@
+"""Climb the ramp: each step on disk first, within the budget, and with results and counters checked after it."""
+
+import select
+import time
+
+from torch import Tensor
+
+from backends.spec import Reading, Unsupported
+from conformance.device.server import Handle
+from conformance.harness.device import Device
+from conformance.harness.errors import DeviceFault, HostFault
+from conformance.harness.launcher import Launcher, gather
+from conformance.harness.survey import Installation
+from conformance.ops.declaration import Call
+from conformance.oracle.draw import Draw
+from conformance.oracle.rules import Observations, Violation
+from conformance.oracle.tensors import same_bits
+from conformance.system import ledger, ramp
+from conformance.system.health import check_result, narrow_dtype
+from conformance.system.ramp import DECODE_TOKENS, Budget, Step, draw_of, group_sizes, steps
+
+WIDTH, SIMULATED_WIDTH = 8192, 64
+SAMPLE_SECONDS = 0.02
+#: Some sensors give the mean of the last second.
+SENSOR_SECONDS = 2.0
+BMC = "Read the BMC's event log (`ipmitool sel elist`)"
+COUNTERS = {
+    "brake_count": ("power.brake", "the power brake's counter"),
+    "ecc_uncorrected": ("power.errors", "the count of uncorrected ECC errors"),
+    "ecc_corrected": ("power.corrected", "the count of corrected ECC errors"),
+    "errors": ("power.corrected", "the count of link errors"),
+}
+
+
+def check_history(installation: Installation, observed: Observations, rule: str) -> None:
+    for trip in ledger.findings(installation.device_type):
+        observed.notes[trip.id] = trip.evidence
+        observed.breach(Violation(rule, trip.evidence, finding=trip))
+
+
+def end(ranks: list[Device]) -> None:
+    for rank in ranks:
+        rank.process.kill()
+
+
+class Ramp:
+    def __init__(self, launcher: Launcher, draw: Draw, watts: float, seconds: float) -> None:
+        self.launcher, self.seconds, self.notes = launcher, seconds, launcher.observed.notes
+        # The supplies feed every card of the host, not only those of this run.
+        self.cards, self.monitor = launcher.installation.visible, launcher.spawn()
+        start = time.monotonic()
+        self.budget = Budget(watts, self.sample())
+        # The forecasts rest on the steady steps, so each must outlast the sensor's mean and then a whole sample.
+        self.steady_seconds = (
+            0.0 if launcher.installation.simulated else SENSOR_SECONDS + 2 * (time.monotonic() - start)
+        )
+        if not launcher.installation.simulated and ledger.is_volatile():
+            raise HostFault(f"{ledger.directory()} would not survive a power loss: set CONFORMANCE_STATE_DIR to a disk")
+        width, dtype = SIMULATED_WIDTH if launcher.installation.simulated else WIDTH, narrow_dtype(launcher)
+        # Dense random operands, since zeros switch few transistors and draw little.
+        x, weight = draw.normal((DECODE_TOKENS, width), dtype), draw.normal((width, width), dtype, width**-0.5)
+        self.call = Call("linear", {"x": x, "weight": weight})
+        self.right: list[Tensor] = []
+        self.last, self.peak, self.climbed = self.budget.idle, 0.0, 0
+
+    def sample(self) -> list[Reading]:
+        readings: list[Reading] = self.monitor.run_within(self.launcher.seconds, ramp.sample, self.cards)
+        if any(reading.watts is None for reading in readings):
+            raise Unsupported("a card reports no power draw, so the budget could not be kept")
+        return readings
+
+    def climb(self, frequencies: tuple[float, ...]) -> None:
+        with ledger.opened(self.launcher.installation.device_type, self.launcher.installation.simulated) as book:
+            for size in group_sizes(len(self.launcher.cards)):
+                active = [self.cards.index(card) for card in self.launcher.group_cards(size)]
+                ranks: list[Device] = []
+                for step in steps(size, frequencies):
+                    if (forecast := self.budget.forecast(step, active)) > self.budget.watts:
+                        return self.stop(f"before {step}, which could draw {forecast:.0f} W")
+                    if not ranks:
+                        ranks = self.launcher.open_group(size, loose=True)
+                        layers = [rank.keep(ramp.Layer, *self.call.args.values()) for rank in ranks]
+                    with book.step(f"{step}, forecast to draw up to {forecast:.0f} W"):
+                        samples = self.take(step, ranks, layers)
+                    self.climbed += 1
+                    self.budget.learn(step, active, samples)
+                    self.peak = max(self.peak, *map(draw_of, samples))
+                    self.notes |= {"reached": str(step), "peak": f"{self.peak:.0f} W, which is only what sensors saw"}
+                    self.check_counters(step, samples)
+                    if self.peak > self.budget.watts:
+                        return self.stop(f"during {step}, which drew {self.peak:.0f} W")
+                end(ranks)
+        return None
+
+    def stop(self, where: str) -> None:
+        self.notes["stopped"] = f"the budget of {self.budget.watts:g} W stopped the ramp {where}"
+        if not self.climbed:
+            raise Unsupported(self.notes["stopped"])
+
+    def watch(self, ranks: list[Device], seconds: float) -> list[list[Reading]]:
+        """Samples until a rank answers, or up to the first that is over the budget."""
+        deadline, samples = time.monotonic() + seconds, [self.sample()]
+        while draw_of(samples[-1]) <= self.budget.watts and time.monotonic() < deadline:
+            done = select.select([rank.process.wire.connection for rank in ranks], [], [], SAMPLE_SECONDS)[0]
+            samples.append(self.sample())
+            if done:
+                break
+        return samples
+
+    def take(self, step: Step, ranks: list[Device], layers: list[Handle]) -> list[list[Reading]]:
+        seconds = max(self.seconds, 1 / step.hertz if step.hertz else self.steady_seconds)
+        try:
+            for rank, layer in zip(ranks, layers, strict=True):
+                rank.submit(ramp.bursts, layer, step, seconds, allowance=self.launcher.seconds)
+            samples = self.watch(ranks, seconds + self.launcher.seconds)
+            if draw_of(samples[-1]) > self.budget.watts:
+                end(ranks)
+                return samples
+            results = gather(ranks, self.launcher.seconds)
+        except Exception as ending:
+            end(ranks)
+            if isinstance(ending, DeviceFault):
+                # Only the simulator's host can go down and leave this process to tell of it.
+                check_history(self.launcher.installation, self.launcher.observed, "power.supply")
+                ending.args = (f"under {step}: {ending}",)
+            raise
+        for number, result in ((number, t) for number, group in enumerate(results) for t in group):
+            if not any(same_bits(result, known) for known in self.right):
+                check_result(self.call, {"out": result}, "power.results", f"rank {number} under {step}")
+                self.right.append(result)
+        return samples
+
+    def check_counters(self, step: Step, samples: list[list[Reading]]) -> None:
+        for index, card in enumerate(self.cards):
+            where = f"on card {card.index} under {step}"
+            braked = any(sample[index].brake for sample in samples)
+            self.launcher.check("power.brake", not braked, f"the power brake came on {where}. {BMC}")
+            for name, (rule, what) in COUNTERS.items():
+                old, new = getattr(self.last[index], name), getattr(samples[-1][index], name)
+                if old is not None and new is not None:
+                    self.launcher.check(rule, new <= old, f"{what} rose from {old} to {new} {where}. {BMC}")
+        self.last = samples[-1]
+        if silent := [name for name in ("brake", *COUNTERS) if any(getattr(r, name) is None for r in self.last)]:
+            self.notes["not reported"] = ", ".join(silent)

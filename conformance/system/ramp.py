@@ -1,0 +1,114 @@
+"""The ramp's steps, the budget that stops it, and the load that each rank makes."""
+
+import math
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from backends.spec import Card, Reading
+from conformance.device.placing import fetch
+from conformance.device.watched import Watched
+
+#: Tokens in a prefill: from a matmul that memory limits to one that saturates any card.
+LOADS = (256, 1024, 8192)
+DECODE_TOKENS = 8
+#: Taken for the limit of a card that reports none.
+ASSUMED_LIMIT = 1000.0
+
+
+@dataclass(frozen=True)
+class Step:
+    cards: int
+    tokens: int
+    hertz: float  #: Bursts a second, each half prefill and half decode; 0 is one step from idle to steady prefill.
+
+    def __str__(self) -> str:
+        pattern = f"in bursts at {self.hertz:g} Hz" if self.hertz else "held steady"
+        return f"{self.cards} card{'s' * (self.cards > 1)}, prefills of {self.tokens} tokens {pattern}"
+
+
+def group_sizes(cards: int) -> list[int]:
+    return sorted({1 << power for power in range(cards.bit_length())} | {cards})
+
+
+def steps(cards: int, frequencies: tuple[float, ...]) -> Iterator[Step]:
+    """Each load is first held steady, so that a sensor that averages has shown its draw before any burst."""
+    return (Step(cards, tokens, hertz) for tokens in LOADS for hertz in (0, *frequencies))
+
+
+def draw_of(sample: list[Reading]) -> float:
+    return sum(reading.watts or 0.0 for reading in sample)
+
+
+@dataclass
+class Budget:
+    """What a step would draw over all the host's cards, known before it starts."""
+
+    watts: float
+    idle: list[Reading]
+    #: By tokens, the most that any card has drawn under that load.
+    peaks: dict[int, float] = field(default_factory=dict)
+
+    def forecast(self, step: Step, active: list[int]) -> float:
+        """A load that has not been measured yet may take a card to its limit."""
+        return sum(
+            self.peaks.get(step.tokens, reading.limit_watts or ASSUMED_LIMIT) if index in active else reading.watts or 0
+            for index, reading in enumerate(self.idle)
+        )
+
+    def learn(self, step: Step, active: list[int], samples: list[list[Reading]]) -> None:
+        seen = (sample[index].watts or 0.0 for sample in samples for index in active)
+        self.peaks[step.tokens] = max(self.peaks.get(step.tokens, 0.0), *seen)
+
+
+#: Results that differ from their pattern and are sent to be judged, in one step.
+SUSPECTS = 4
+
+
+class Layer:
+    """A weight, and tokens that repeat a few rows: the reference of those then judges every element of a result."""
+
+    def __init__(self, backend: Watched, rows: Tensor, weight: Tensor) -> None:
+        self.rows, self.weight = backend.to_device(rows), backend.to_device(weight)
+
+
+def bursts(backend: Watched, layer: Layer, step: Step, seconds: float) -> list[Tensor]:
+    """Gives the first rows of each kind of result, and rows from the end of any phase that differ from those."""
+    raw, period = backend.raw, len(layer.rows)
+    inputs = [layer.rows.repeat(step.tokens // period, 1), layer.rows[:DECODE_TOKENS]]
+    patterns: dict[int, Tensor] = {}
+    results: list[Tensor] = []
+    signal = backend.to_device(torch.zeros(1024))
+    phases = 2 * math.ceil(seconds * step.hertz) or 1
+
+    def meet() -> None:
+        if step.cards > 1:
+            backend.all_reduce(signal)
+
+    # A first call may compile for seconds, which must not use up the step.
+    for x in reversed(inputs):
+        backend.linear(x, layer.weight)
+    meet()
+    start = time.monotonic()
+    for phase in range(phases):
+        kind, end = phase % 2, start + (phase + 1) * (0.5 / step.hertz if step.hertz else seconds)
+        out = None
+        while out is None or time.monotonic() < end:
+            out = raw.linear(inputs[kind], layer.weight)
+            raw.synchronize()
+        blocks = out.view(-1, period, out.shape[-1])
+        if kind not in patterns:
+            patterns[kind] = blocks[0].clone()
+            results.append(fetch(backend, patterns[kind]))
+        if len(results) < 2 + SUSPECTS and bool((differs := (blocks != patterns[kind]).flatten(1).any(1)).any()):
+            results.append(fetch(backend, blocks[int(fetch(backend, differs).nonzero()[0])]))
+        # As in tensor parallelism, a collective is what keeps the cards in step.
+        meet()
+    return results
+
+
+def sample(backend: Watched, cards: list[Card]) -> list[Reading]:
+    return [backend.telemetry(card) for card in cards]
