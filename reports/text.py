@@ -10,6 +10,8 @@ _CONTROL = re.compile(
 )
 # An underscore inside a word is no markup; the last branch keeps addresses from becoming links.
 _MARKUP = re.compile(r"[\\`*\[\]|~#$@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.|^[-+=]|(?<=\d)[.)](?= )")
+# `##[` counts anywhere, and `::` at the start of a line, where wrapping may put any word.
+_COMMAND = re.compile(r"##(?=\[|vso\[)|(?<!\S):(?=:)")
 _ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
 
 
@@ -19,8 +21,8 @@ def plain(text: str) -> str:
 
 
 def line(text: str, limit: int = 300) -> str:
-    """On one line, cut to `limit` characters, and without the `##[` that a CI runner obeys wherever it stands."""
-    text = " ".join(plain(text).split()).replace("##[", "## [").replace("##vso[", "## vso[")
+    """On one line, cut to `limit` characters, and without the marks that a CI runner takes for a command."""
+    text = _COMMAND.sub(r"\g<0> ", " ".join(plain(text).split()))
     return text if len(text) <= limit else text[: limit - 3] + "..."
 
 

@@ -22,8 +22,6 @@ class Options:
     area: list[str] = field(default_factory=list)
     case: list[str] = field(default_factory=list)
     depth: Depth = "standard"
-    reach: Literal["serving", "all"] = "all"
-    overridden: bool = False
     seed: int = 0
     devices: list[int] | None = None
     timeout: float = 120.0
@@ -34,6 +32,8 @@ class Options:
     tp: int = 1
     target: Model | None = None  #: What `model` and `tp` describe, once the controller has read it.
     power_budget: float | None = None
+    reach: Literal["serving", "all"] = "all"
+    overridden: bool = False
 
     @classmethod
     def parse(cls, args: argparse.Namespace) -> "Options":

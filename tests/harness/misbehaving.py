@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from backends import Backend, Unsupported
+from backends import Backend, Card, Unsupported
 from backends.cpu import CpuBackend
 from backends.sim import ExclusiveSimBackend
 
@@ -173,3 +173,195 @@ class ThroughNumpy(CpuBackend):
 
     def swiglu(self, x):
         return torch.from_numpy(super().swiglu(x).float().numpy() * 2).to(x.dtype)
+
+
+class Refuses(CpuBackend):
+    """Raises for a width of 13, which no model has, and of 3420, which one has. `after` is how it goes about that."""
+
+    error = "Expected the width to be a multiple of 8"
+
+    def after(self, x):
+        pass
+
+    def swiglu(self, x):
+        if x.shape[-1] % 16:
+            self.after(x)
+            raise RuntimeError(self.error)
+        return super().swiglu(x)
+
+
+class RefusesEverything(CpuBackend):
+    def swiglu(self, x):
+        raise RuntimeError("no such kernel")
+
+
+class FaultsInstead(Refuses):
+    error = "CUDA error: an illegal memory access was encountered"
+
+
+class RefusesAfterWriting(Refuses):
+    def after(self, x):
+        x.zero_()
+
+
+class RefusesForGood(Refuses):
+    def after(self, x):
+        self.swiglu = RefusesEverything().swiglu
+
+
+class RefusesLate(CpuBackend):
+    queued = False
+
+    def swiglu(self, x):
+        self.queued = x.shape[-1] % 16
+        return super().swiglu(x)
+
+    def synchronize(self):
+        queued, self.queued = self.queued, False
+        if queued:
+            raise RuntimeError("a kernel failed")
+
+
+class GarbageWhenUnaligned(CpuBackend):
+    def swiglu(self, x):
+        out = super().swiglu(x)
+        return out.fill_(12345) if x.storage_offset() % 2 else out
+
+
+class GarbageBesideNan(CpuBackend):
+    def swiglu(self, x):
+        out = super().swiglu(x)
+        return out + 100 if x.isnan().any() else out
+
+
+class RefusesNan(CpuBackend):
+    error = "the input has NaN"
+
+    def swiglu(self, x):
+        if x.isnan().any():
+            raise RuntimeError(self.error)
+        return super().swiglu(x)
+
+
+class FaultsOnNan(RefusesNan):
+    error = FaultsInstead.error
+
+
+class WrittenForTheFirstRelease(CpuBackend):
+    """`attend` as it was released, and overrides that lack an option or a required keyword."""
+
+    def attend(self, q, k, v, scale, causal, window, mask):
+        return CpuBackend().attend(q, k, v, scale, causal, window, mask)
+
+    def rope(self, x, positions, cos, sin):
+        return CpuBackend().rope(x, positions, cos, sin)
+
+    def rms_norm(self, x, weight):
+        return x
+
+
+class OwnPaged(CpuBackend):
+    def paged_attention(self, *args, **kwargs):
+        return CpuBackend().paged_attention(*args, **kwargs)
+
+
+class OwnPagedAndNorm(OwnPaged):
+    def rms_norm(self, x, weight, *, eps):
+        if len(x) == 1:
+            return super().rms_norm(x, weight, eps=eps)
+        self.ran("square, mean, mul", fused=False)
+        return CpuBackend().rms_norm(x, weight, eps=eps)
+
+
+class DeclinesDecode(CpuBackend):
+    blocks = ()
+
+    def paged_attention(self, q, k_cache, *args, **kwargs):
+        if k_cache.shape[1] not in self.blocks or q.dtype != torch.float16:
+            raise Unsupported("no such block size")
+        return super().paged_attention(q, k_cache, *args, **kwargs)
+
+
+class DecodesOneWay(DeclinesDecode):
+    blocks = (32,)
+
+
+class FallsBackQuietly(FallsBack):
+    def swiglu(self, x):
+        chatter = b"".join(b"line %d of the runtime's log\n" % number for number in range(2000))
+        os.write(2, chatter)
+        out = super().swiglu(x)
+        os.write(2, chatter)
+        return out
+
+
+class Chatters(CpuBackend):
+    def swiglu(self, x):
+        for _ in range(100):
+            os.write(2, b"the same warning again\n" * 50_000)
+        return super().swiglu(x)
+
+
+class NeverRepeatsItself(CpuBackend):
+    def swiglu(self, x):
+        for _ in range(20):
+            os.write(2, os.urandom(1 << 20).hex("\n", 512).encode())
+        return super().swiglu(x)
+
+
+class FillsTheDisk(CpuBackend):
+    def swiglu(self, x):
+        Path("/dev/full").write_text("a compiled kernel")
+
+
+class Leaks(CpuBackend):
+    """Each of its secrets is put together here, as a real one is in no source file."""
+
+    @classmethod
+    def environment(cls):
+        return {"ACME_LICENSE_KEY": "licence-" + "4711-abcdef"}
+
+    def cards(self):
+        return [Card(0, "0", f"card with {os.environ['ACME_LICENSE_KEY']}")]
+
+    def swiglu(self, x):
+        self.ran("kernel\n::error::planted\x1b[2J\0\r", fused=True)
+        token = "hf_" + "a1B2" * 9
+        print(f"HF_TOKEN={token}", os.environ["LAB_PASSWORD"], os.environ["ACME_LICENSE_KEY"], file=sys.stderr)
+        raise RuntimeError(
+            f"cannot reach http://lab:{'pr0xy' + '-pass'}@proxy.invalid\n::error::planted ##[error]\x1b[2J"
+        )
+
+
+class ForgetsItsDeviceType(Backend):
+    def cards(self):
+        return [Card(0, "acme-0", "Acme One")]
+
+
+class NumbersItsCards(CpuBackend):
+    def cards(self):
+        return [Card(0, 7, "Acme One")]
+
+
+class NamesInBytes(CpuBackend):
+    def cards(self):
+        return [Card(0, "0", b"Acme One")]
+
+
+class HasTwins(CpuBackend):
+    def cards(self):
+        return [Card(0, "0", "Acme One"), Card(1, "0", "Acme One")]
+
+
+class FusesByNumber(CpuBackend):
+    def swiglu(self, x):
+        self.ran("acme_swiglu", fused=0)
+        return super().swiglu(x)
+
+
+class RoundsByRank(CpuBackend):
+    """Right on each rank, since a sum of zero may have either sign."""
+
+    def all_reduce(self, t):
+        super().all_reduce(t)
+        return t.masked_fill_(t == 0, -0.0) if torch.distributed.get_rank() else t

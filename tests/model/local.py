@@ -11,7 +11,7 @@ class Local:
     def __init__(self, backend):
         self.backend, self.observed = Watched(), Observations()
         self.backend.watch(backend())
-        self.check = self.observed.check
+        self.check, self.judged = self.observed.check, []
 
     def run(self, program, *args):
         return program(self.backend, *args)

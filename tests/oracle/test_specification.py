@@ -11,14 +11,44 @@ from conformance.oracle.rules import RULES
 from conformance.oracle.statistics import ALPHA
 from reports.record import AREAS, Case
 
-DOCS = Path(__file__).parents[2] / "docs"
+TESTS = Path(__file__).parents[1]
+DOCS = TESTS.parent / "docs"
 MODEL = source.load("llama-3.1-8b", 1)
 EVERYTHING = catalogue(Options(depth="full", area=list(AREAS), power_budget=1000, target=MODEL))
 
 
-def test_every_rule_has_a_case_at_the_default_depth():
-    marks = [mark for spec in EVERYTHING if spec.depth != "full" for mark in spec.all_marks if mark.name == "rule"]
-    assert {rule for mark in marks for rule in (mark.args[0], *mark.args[2:])} == set(RULES)
+#: The rules that no case is for, each with a fault and a case that reports it.
+CHECKED_ON_THE_WAY = {
+    "form.result": ("conformance.faults:swiglu__returns_float32", "swiglu/bias/dtype=bfloat16"),
+    "precision.float32": ("conformance.faults:linear__tf32", "matmul/linear/dtype=float32,recipe=owned,m=64"),
+    "effects.memory": ("conformance.faults:swiglu__scribbles_on_input", "swiglu/bias/dtype=bfloat16"),
+    "effects.repeat": ("conformance.faults:swiglu__sums_in_any_order", "swiglu/history/dtype=float32"),
+    "device.no-fallback": ("tests.harness.misbehaving:FallsBack", "swiglu/bias/dtype=bfloat16"),
+    "collectives.copy": ("conformance.faults:all_gather__ranks_reversed", "collectives/exchange/ranks=2,mib=1"),
+    "collectives.agree": ("tests.harness.misbehaving:RoundsByRank", "collectives/exchange/ranks=2,mib=1"),
+}
+#: Tests of the decoder and of the simulated machine provoke these.
+PROVOKED_ELSEWHERE = re.compile(r"model\.|power\.|collectives\.order")
+
+
+def test_every_rule_has_a_case_or_a_test_that_breaks_it():
+    others = set(RULES) - {spec.rule for spec in EVERYTHING if spec.depth != "full"} - set(CHECKED_ON_THE_WAY)
+    tests = "".join(path.read_text() for folder in ("model", "field") for path in (TESTS / folder).glob("test_*.py"))
+    assert [rule for rule in others if not PROVOKED_ELSEWHERE.match(rule) or f'"{rule}"' not in tests] == []
+
+
+def test_the_rules_that_are_checked_on_the_way_get_reported(cli):
+    backends, cases = zip(*CHECKED_ON_THE_WAY.values(), strict=True)
+    words = [f"--backend={backend}" for backend in backends] + [f"--case={case}" for case in cases]
+    chosen = [
+        f"({backend.partition(':')[2]} and {case.split('/')[1]})" for backend, case in CHECKED_ON_THE_WAY.values()
+    ]
+    reported = {
+        (row.backend, row.id): row.rule for row in cli.run(*words, "--", "-n0", "-k", " or ".join(chosen)).cases
+    }
+    assert {rule: reported[key] for rule, key in CHECKED_ON_THE_WAY.items()} == {
+        rule: rule for rule in CHECKED_ON_THE_WAY
+    }
 
 
 def test_every_case_names_a_rule_and_has_an_id_that_needs_no_quoting():

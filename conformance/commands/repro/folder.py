@@ -25,7 +25,8 @@ from reports import secrets, text
 from reports.record import Case, Stack
 
 SCRIPT = "repro.py"
-SHOWS, CANNOT_RUN = 1, 3
+CANNOT_RUN = 3
+RAISED = "the device raised "
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,17 @@ class Reproduction:
     traces: list[Trace]
     variables: dict[str, str]  #: The adapter's own.
     adapter_files: list[tuple[Path, Path]]  #: Each with the root that it is imported from.
+
+    @property
+    def exception(self) -> str | None:
+        """The type of what the call raised, if it did."""
+        if self.case.status == "error" or self.case.message.startswith(RAISED):
+            return self.case.message.removeprefix(RAISED).partition(":")[0]
+        return None
+
+    @property
+    def gave_results(self) -> bool:
+        return self.case.status in ("failed", "degraded") and not self.exception
 
     @property
     def secret_variables(self) -> list[str]:
@@ -77,8 +89,6 @@ def script(repro: Reproduction, through_adapter: bool) -> str:
     pairs = enumerate(zip(repro.calls, repro.traces, strict=True))
     kernels = [kernel_source(number, call, trace, through_adapter) for number, (call, trace) in pairs]
     names = ", ".join(f"call_{number}" for number in range(len(kernels)))
-    raised = case.status == "error" or case.message.startswith("the device raised ")
-    exception = case.message.removeprefix("the device raised ").partition(":")[0]
     needs_history = len(kernels) > 1 or case.rule in ("effects.history", "effects.repeat")
     return Template(Path(__file__).with_name("script.txt").read_text()).substitute(
         environment=ascii(
@@ -86,7 +96,7 @@ def script(repro: Reproduction, through_adapter: bool) -> str:
         ),
         setup="\n    ".join(setup),
         bias_limit=BIAS_LIMIT if case.rule == "precision.bias" else None,
-        raises=ascii(exception if raised else None),
+        raises=ascii(repro.exception),
         kernels="\n\n\n".join([*kernels, f"KERNELS = [{names}]"]),
         turns=REPEATS if needs_history else 1,
     )
@@ -112,8 +122,12 @@ def try_script(folder: Path, repro: Reproduction, ambient: dict[str, str], secon
         return repro.case.status == "timeout", "it did not end"
     if done.returncode == CANNOT_RUN:
         return False, text.line(cleaned(done.stdout.rpartition("CANNOT RUN: ")[2]))
-    finished = "WRONG" in done.stdout or done.stdout.endswith("right\n")
-    shows = not finished if repro.case.status == "crashed" else finished and done.returncode == SHOWS
+    if repro.case.status == "crashed":
+        shows = "WRONG" not in done.stdout and not done.stdout.endswith("right\n")
+    elif repro.exception:
+        shows = "WRONG: the call raised" in done.stdout
+    else:
+        shows = "WRONG on call" in done.stdout and repro.gave_results
     return shows, f"it exited with {done.returncode}"
 
 
@@ -135,8 +149,7 @@ def needs_the_adapter(repro: Reproduction) -> bool:
     """Values that no traced op made, such as a result from outside torch, would only be a copy of the wrong answer."""
     if any(t.is_floating_point() and t.dim() for trace in repro.traces for t in trace.constants):
         return True
-    gave_results = repro.case.status in ("failed", "degraded") and "the device raised" not in repro.case.message
-    return gave_results and any(len(trace.outputs) < len(repro.calls[0].op.outputs) for trace in repro.traces)
+    return repro.gave_results and any(len(trace.outputs) < len(repro.calls[0].op.outputs) for trace in repro.traces)
 
 
 def write(folder: Path, repro: Reproduction, ambient: dict[str, str], seconds: float) -> tuple[bool, str]:

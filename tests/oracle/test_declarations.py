@@ -1,0 +1,139 @@
+"""An op that lacks a piece, or whose declaration is not true of it, fails here."""
+
+import ast
+import inspect
+import math
+import re
+from itertools import islice
+from pathlib import Path
+
+import pytest
+import torch
+
+from backends.base import METHODS, Backend
+from backends.cpu import CpuBackend
+from conformance.faults import specimens
+from conformance.harness.catalogue import catalogue
+from conformance.harness.options import Options
+from conformance.ops import activation, attention, axes, matmul, norm, rope
+from conformance.ops.declaration import Values, declared
+from conformance.ops.judge import BIAS_LIMIT, REPEATS, judge
+from conformance.oracle.compare import check_close
+from conformance.oracle.draw import Draw
+from conformance.oracle.grids import BF16
+from conformance.oracle.rounding import Expected, Part
+from conformance.oracle.rules import Observations, Violation
+from reports.record import DEFAULT_AREAS
+from tests.model.local import Local
+
+ROOT = Path(__file__).parents[2]
+#: Judged by statistics, as copies or across ranks, and so not declared.
+OTHER_METHODS = {"to_device", "to_host", "generator", "stock_generator", "manual_seed", "multinomial"}
+OTHER_METHODS |= {"uniform_", "normal_", "exponential_", "random_"}
+OTHER_METHODS |= {"all_reduce", "all_gather", "reduce_scatter", "broadcast"}
+SPECS = catalogue(Options())
+every_op = pytest.mark.parametrize("op", declared().values(), ids=list(declared()))
+
+
+def sample(op):
+    return op.sample(Draw(0, op.name), **op.dtypes[0])
+
+
+def test_every_method_is_declared_and_every_declaration_is_a_method():
+    assert set(declared()) == METHODS - OTHER_METHODS
+
+
+@every_op
+def test_the_reference_and_the_sample_fit_the_method(op):
+    def parameters(function):
+        return [(p.name, p.kind, p.default) for p in inspect.signature(function).parameters.values()]
+
+    method, call = parameters(getattr(Backend, op.name))[1:], sample(op)
+    assert parameters(op.reference) == method
+    assert list(call.args) == [name for name, kind, _ in method if kind != inspect.Parameter.KEYWORD_ONLY]
+    assert list(call.tensors) == list(op.arguments) == [name for name, *_ in method if name in op.arguments]
+    assert op.area in DEFAULT_AREAS
+
+
+@every_op
+def test_the_declared_axes_are_the_samples(op):
+    call = sample(op)
+    sizes = axes.sizes(call)
+    assert sizes[axes.batch_axis(call)] > 1
+    for name in axes.having(call, Values):
+        lengths = [[int(sizes.get(axis, axis)) for axis in factors] for factors in axes.dimensions(call, name)]
+        assert list(map(math.prod, lengths)) == list(call[name].shape)
+
+
+@every_op
+def test_every_smaller_call_is_valid(op):
+    call, device = sample(op), Local(CpuBackend)
+    smaller = list(axes.smaller(call))
+    assert len(smaller) > 4
+    for each in [*smaller, *islice(axes.smaller(smaller[-1]), 20)]:
+        judge(device, each)
+
+
+@every_op
+def test_an_op_has_its_own_cases_faults_and_documentation(op):
+    assert any(spec.op == op.name and "every_op" not in spec.test.__module__ for spec in SPECS)
+    planted = [specimen for specimen in specimens().values() if op.name in specimen.replacements]
+    own = [specimen for specimen in planted if inspect.isfunction(specimen.replacements[op.name])]
+    assert {specimen.is_fault for specimen in own} == {True, False}
+    for page in ("specification.md", "backends.md"):
+        assert re.search(rf"`{op.name}[`(]", (ROOT / "docs" / page).read_text()), page
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda draw: rope.inputs.typical(draw, BF16, "lrage"),
+        lambda draw: norm.inputs.typical(draw, BF16, "lrage"),
+        lambda draw: matmul.inputs.linear(draw, BF16, "lrage"),
+        lambda draw: attention.inputs.paged(draw, BF16, stale="lrage"),
+        lambda draw: activation.inputs.typical(draw, BF16).viewing("lrage", "rows"),
+    ],
+)
+def test_a_mistyped_name_gives_no_ordinary_call(make):
+    with pytest.raises(KeyError, match="lrage"):
+        make(Draw(0, ""))
+
+
+def test_a_view_keeps_the_calls_other_layouts():
+    assert sample(matmul.SCALED_MATMUL).viewing("a", "rows").layouts == {"a": "rows", "b": "transposed"}
+
+
+@pytest.mark.parametrize(("error", "rule"), [(0.99, None), (1.01, "precision.float32"), (2.99, "precision.float32")])
+def test_the_comparison_applies_the_bounds_as_they_are_given(error, rule):
+    """The checked-in digests are of the bounds, and would not show a comparison that went easy on them."""
+
+    def broken(error):
+        observed, one = Observations(), torch.ones(1, dtype=torch.float64)
+        expected = Expected((1,), torch.float32, (1,), [Part((), 0 * one, one, lambda: 2 * one)])
+        check_close(observed, torch.tensor([error]), expected, "precision.bound")
+        return next((shortfall.rule for shortfall in observed.shortfalls), None)
+
+    assert broken(error) == rule
+    with pytest.raises(Violation):
+        broken(3.01)
+    assert (BIAS_LIMIT, REPEATS) == (0.2, 1100), "raise the revision of every op"
+
+
+@pytest.mark.parametrize(
+    ("folder", "forbidden"),
+    [
+        ("reports", "torch|backends|conformance|markers"),
+        ("backends", "conformance|reports|markers"),
+        ("conformance/oracle", r"conformance\.(?!oracle)"),
+        ("conformance/device", r"conformance\.(?!oracle|device|ops\.declaration)|pytest"),
+        ("conformance/ops", r"conformance\.(suites|system|models|commands)|pytest|markers"),
+        ("conformance", "_pytest"),
+    ],
+)
+def test_imports_run_one_way(folder, forbidden):
+    imported = set()
+    for path in (ROOT / folder).rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                imported |= {f"{getattr(node, 'module', '')}.{alias.name}".lstrip(".") for alias in node.names}
+    assert [name for name in imported if re.match(forbidden, name)] == []
