@@ -13,9 +13,8 @@ from typing import Any
 import msgspec
 import pytest
 
-from conformance.harness import provenance
 from conformance.harness.boundary import cleaned
-from conformance.harness.context import Plan, RunContext
+from conformance.harness.context import Plan, RunContext, claim_directory
 from conformance.harness.lease import is_leased
 from conformance.harness.scheduler import CardScheduling
 from conformance.harness.supervisor import Supervisor
@@ -55,7 +54,7 @@ class Controller:
             for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
                 if signal.getsignal(number) != signal.SIG_IGN:
                     restore.callback(signal.signal, number, signal.signal(number, self.interrupt))
-        self.directory = context.directory = provenance.claim_directory(context.options.out, context.installations)
+        self.directory = context.directory = claim_directory(context.options.out, context.installations)
         self.hold = journal.hold(self.directory)
         self.record(journal.Line(run=self.run))
 

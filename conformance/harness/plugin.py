@@ -6,8 +6,7 @@ import pytest
 
 import markers
 from backends.spec import DTYPES
-from conformance.harness import provenance
-from conformance.harness.context import RunContext
+from conformance.harness.context import RunContext, refuse_used, stack_of
 from conformance.harness.controller import Controller
 from conformance.harness.errors import HostFault
 from conformance.harness.options import Options, declare
@@ -42,10 +41,10 @@ def settle(config: pytest.Config) -> RunContext:
         config.add_cleanup(supervisor.close)
         try:
             options.check()
-            provenance.refuse_used(options.out)
+            refuse_used(options.out)
             options = replace(options, target=source.load(options.model, options.tp))
             installations = survey(supervisor.scratch, options)
-            context = RunContext(options, installations, supervisor.scratch, provenance.stack_of(installations))
+            context = RunContext(options, installations, supervisor.scratch, stack_of(installations))
             if not only_lists(config):
                 config.pluginmanager.register(Controller(config, context, supervisor), "conformance-controller")
         except (UsageError, HostFault) as error:

@@ -1,4 +1,4 @@
-"""`linear`: x times a transposed weight."""
+"""`linear`, `scaled_matmul` in int8 and fp8, and the `cast` that feeds it."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from conformance.harness.device import Device
 from conformance.ops.judge import judge, judge_speed
 from conformance.ops.matmul import inputs
 from conformance.oracle.draw import Draw
-from conformance.oracle.grids import BF16, FLOATS, FP16, FP32, edges, grid, pairwise
+from conformance.oracle.grids import BF16, E4M3, E5M2, FLOATS, FP16, FP32, edges, grid, pairwise
 from conformance.oracle.sizes import HIDDEN, INTERMEDIATE, TOKENS, VOCABULARY
 
 COMBINED = pairwise(
@@ -50,3 +50,71 @@ def test_linear_extremes(device: Device, draw: Draw, dtype: torch.dtype) -> None
 @cases(grid(dtype=BF16, m=[1, 64], k=4096, n=1024))
 def test_speed_linear(device: Device, draw: Draw, dtype: torch.dtype, **shape: Any) -> None:
     judge_speed(device, inputs.linear(draw, dtype, **shape))
+
+
+INT8 = torch.int8
+COMMON = [INT8, E4M3]
+SCALES = ["row+column", "tensor", "row", "column"]
+SCALED = pairwise(
+    dtype=[INT8, E4M3, E5M2],
+    out=FLOATS,
+    scales=SCALES,
+    m=[1, 17, 64, 130],
+    k=[16, 144, 1024],
+    n=[16, 64, 208],
+    order=["columns", "rows"],
+    recipe=["normal", "positive"],
+)
+CASTS = [(a, b) for a in FLOATS for b in (*FLOATS, E4M3, E5M2) if a != b]
+CASTS += [(a, b) for a in (E4M3, E5M2) for b in FLOATS]
+FULL_E4M3 = markers.capability("e4m3-448")
+
+
+@rule("precision.bound", "scaled_matmul")
+@cases(grid(scales=SCALES, dtype=COMMON, out=BF16, recipe="owned", m=64), smoke=2)
+@cases(grid(dtype=[*COMMON, E5M2], out=FLOATS, recipe=["owned", "positive", "limits"], m=64))
+@cases(grid(dtype=[E4M3, E5M2], out=BF16, recipe="small"))
+@cases(
+    grid(
+        dtype=COMMON,
+        out=BF16,
+        recipe="owned",
+        m=64,
+        k=[2, 15, 17, 48, 127, 128, 129, 1040, 4160, HIDDEN, INTERMEDIATE],
+    )
+)
+@cases(grid(dtype=COMMON, out=[BF16, FP32], recipe=["positive", "limits", "swamp"], k=INTERMEDIATE))
+@cases(grid(dtype=COMMON, out=BF16, recipe="positive", m=[*edges(257), 2049, TOKENS]))
+@cases(grid(dtype=COMMON, out=BF16, recipe="positive", n=[1, 15, 16, 65, 144, 272, 4160, INTERMEDIATE + 64]))
+@cases(grid(dtype=COMMON, out=BF16, recipe="positive", m=17, n=VOCABULARY))
+@cases(SCALED)
+@cases(grid(dtype=E4M3, out=BF16, recipe=["positive", "limits"], top=448), FULL_E4M3)
+def test_scaled(device: Device, draw: Draw, dtype: torch.dtype, **shape: Any) -> None:
+    judge(device, inputs.scaled(draw, dtype, **shape))
+
+
+@rule("layout.any", "scaled_matmul")
+@cases(grid(dtype=COMMON, out=BF16), reach="hardening")
+def test_scaled_one_term(device: Device, draw: Draw, dtype: torch.dtype, out: torch.dtype) -> None:
+    """At a depth of 1, a transposed weight has strides that mislead."""
+    judge(device, inputs.scaled(draw, dtype, out=out, k=1), "layout.any")
+
+
+@rule("precision.bound", "scaled_matmul")
+@cases(grid(dtype=COMMON, out=BF16, m=32, k=4096, n=1024))
+def test_speed_scaled(device: Device, draw: Draw, dtype: torch.dtype, **shape: Any) -> None:
+    judge_speed(device, inputs.scaled(draw, dtype, **shape))
+
+
+@rule("precision.bound", "cast")
+@cases(grid(dtype=BF16, to=E4M3), smoke=1)
+@cases({"dtype": a, "to": b} for a, b in CASTS)
+@cases([*grid(dtype=[BF16, FP32], to=E4M3, top=448), *grid(dtype=E4M3, to=BF16, top=448)], FULL_E4M3)
+def test_cast(device: Device, dtype: torch.dtype, to: torch.dtype, top: float | None = None) -> None:
+    judge(device, inputs.every_conversion(dtype, to, top))
+
+
+@rule("precision.bound", "cast")
+@cases(grid(dtype=BF16, to=[E4M3, FP32], shape=[(), (0, 64), (1,), (3, 5, 7), (1025, 4097)]))
+def test_cast_shape(device: Device, draw: Draw, dtype: torch.dtype, to: torch.dtype, shape: tuple[int, ...]) -> None:
+    judge(device, inputs.conversion(draw, dtype, to, shape))

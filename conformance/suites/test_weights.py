@@ -10,7 +10,7 @@ from conformance.harness.catalogue import cases, rule
 from conformance.harness.device import Device
 from conformance.harness.launcher import Launcher
 from conformance.ops.generator.checks import Stream, check_distribution, sampler_for, stock_recipe
-from conformance.ops.matmul.reference import cast
+from conformance.ops.matmul import cast
 from conformance.ops.weights import programs
 from conformance.oracle.compare import check_close, check_same
 from conformance.oracle.draw import Draw

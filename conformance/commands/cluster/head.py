@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 
 from conformance.commands.cluster.nodes import BACKENDS, Node, find_nodes
 from conformance.commands.cluster.runner import POLL_SECONDS, Runner
-from conformance.harness import provenance
+from conformance.harness.context import refuse_used
 from conformance.harness.options import Options
 from reports import journal, views
 from reports.merge import merge
@@ -91,7 +91,7 @@ def follow(ray: Any, pending: dict[Any, Node], wait: float) -> None:
 def run(address: str, wait: float, options: Options, extra: list[str]) -> Exit:
     if "power" in options.area:
         raise UsageError("--ray does not run the power area: a budget is for one host, so run it on each by itself")
-    provenance.refuse_used(options.out)
+    refuse_used(options.out)
     out = options.out or Path("results", time.strftime(f"%Y%m%d-%H%M%S-ray-{uuid.uuid4().hex[:8]}"))
     ray, nodes, ending = connect(address), [], "the run was interrupted"
     try:

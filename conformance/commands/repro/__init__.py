@@ -23,7 +23,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> Exit:
-    from conformance.harness.provenance import refuse_used
+    from conformance.harness.context import refuse_used
     from conformance.harness.runtime import HOST_ENVIRONMENT
     from conformance.harness.supervisor import Supervisor
     from conformance.models import source

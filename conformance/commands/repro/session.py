@@ -9,11 +9,11 @@ from conformance.commands.repro import folder
 from conformance.device import tracing
 from conformance.harness.case_run import CaseRun, assignments
 from conformance.harness.catalogue import catalogue
+from conformance.harness.context import stack_of
 from conformance.harness.device import Device, Judged
 from conformance.harness.errors import HostFault
 from conformance.harness.holder import CardHolder
 from conformance.harness.options import Options
-from conformance.harness.provenance import stack_of
 from conformance.harness.survey import survey
 from conformance.ops.axes import shrink
 from conformance.ops.declaration import Call

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from conformance.commands.selftest.score import Result
+from conformance.commands.selftest import Result
 from conformance.faults import Specimen, specimens
 from conformance.harness.case_run import CaseRun, assignments
 from conformance.harness.catalogue import CaseSpec, catalogue

@@ -1,9 +1,39 @@
 """Rotary position embedding."""
 
+import math
 from functools import partial
 
+import torch
+from torch import Tensor
+
 from conformance.ops.declaration import Indices, Op, Values
-from conformance.ops.rope import inputs, reference
+from conformance.ops.rope import inputs
+from conformance.oracle.rounding import FLUSH, U32, Expected, Part, chunks, coarse_roundoff, roundoff, underflow
+
+
+def rope(x: Tensor, positions: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool = False) -> Expected:
+    half = cos.shape[1]
+    first, second = slice(half), slice(half, 2 * half)
+    if interleaved:
+        first, second = slice(0, 2 * half, 2), slice(1, 2 * half, 2)
+    u, tiny = roundoff(x.dtype), underflow(x.dtype)
+
+    def part(where: slice) -> Part:
+        want = x[where].double()
+        a, b = want[..., first], want[..., second]
+        c, s = cos[positions[where], None].double(), sin[positions[where], None].double()
+        ac, bs, bc, as_ = a * c, b * s, b * c, a * s
+        # Channels that pass through have no terms, and so must be exact.
+        terms = torch.zeros_like(want)
+        for channels, left, right in ((first, ac, -bs), (second, bc, as_)):
+            want[..., channels] = left + right
+            terms[..., channels] = left.abs() + right.abs()
+        # Two products and their sum, each rounded once.
+        bound = terms * (u * (1 + u) + 2 * U32) + FLUSH
+        bound[..., : 2 * half] += u * want[..., : 2 * half].abs() + 3 * tiny + 2 * FLUSH
+        return Part((where,), want, bound, lambda: 3 * (coarse_roundoff(x.dtype) - u) * terms)
+
+    return Expected(tuple(x.shape), x.dtype, tuple(x.shape), map(part, chunks(x.shape[0], math.prod(x.shape[1:]))))
 
 
 def is_served(rotary: int | None = None, **_: object) -> bool:
@@ -20,7 +50,7 @@ ROPE = Op(
         "cos": Values("p r"),
         "sin": Values("p r"),
     },
-    reference=reference.rope,
+    reference=rope,
     sample=inputs.typical,
     bias_sample=partial(inputs.typical, tokens=256),
     is_served=is_served,
