@@ -41,10 +41,10 @@ class UnreadOutput(io.FileIO):
 
 
 def prepare_process() -> None:
-    if sys.stdout and sys.stdout is sys.__stdout__:
-        output = io.BufferedWriter(UnreadOutput(sys.stdout.fileno(), "w", closefd=False))
+    if (stdout := sys.__stdout__) and stdout is sys.stdout:
+        output = io.BufferedWriter(UnreadOutput(stdout.fileno(), "w", closefd=False))
         # By the line even into a pipe, so that a CI log shows what a run is waiting for.
-        sys.stdout = io.TextIOWrapper(output, sys.stdout.encoding, "backslashreplace", line_buffering=True)
+        sys.stdout = io.TextIOWrapper(output, stdout.encoding, "backslashreplace", line_buffering=True)
     if threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
         signal.signal(signal.SIGTERM, signal.default_int_handler)
 
