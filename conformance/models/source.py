@@ -41,26 +41,53 @@ def decode(stream: IO[bytes]) -> Any:
         raise UsageError(f"the config is not JSON: {error}") from None
 
 
-def fetch(name: str) -> Any:
-    if os.environ.get("HF_HUB_OFFLINE", "").lower() in ("1", "true", "yes", "on"):
-        raise UsageError("no such file or folder, and HF_HUB_OFFLINE rules out the Hugging Face Hub")
-    endpoint = (os.environ.get("HF_ENDPOINT") or "https://huggingface.co").strip().rstrip("/")
-    token = os.environ.get("HF_TOKEN", "").strip()
+def is_on(variable: str) -> bool:
+    return os.environ.get(variable, "").lower() in ("1", "true", "yes", "on")
+
+
+def saved_token() -> str:
+    if is_on("HF_HUB_DISABLE_IMPLICIT_TOKEN"):
+        return ""
     try:
-        headers = {"Authorization": f"Bearer {token}"} if token else {}
+        from huggingface_hub import get_token
+
+        return get_token() or ""
+    except Exception:  # A public model needs neither the library nor a login that works.
+        return ""
+
+
+def cached_config(name: str) -> Path | None:
+    try:
+        from huggingface_hub import try_to_load_from_cache
+
+        found = try_to_load_from_cache(name, "config.json")
+    except (ImportError, OSError, ValueError):
+        return None
+    return Path(found) if isinstance(found, str) else None
+
+
+def fetch(name: str) -> Any:
+    """Not `hf_hub_download`, which has no size limit and would point the cache at a revision without weights."""
+    if is_on("HF_HUB_OFFLINE"):
+        raise ConnectionError("HF_HUB_OFFLINE rules out the Hugging Face Hub")
+    endpoint = (os.environ.get("HF_ENDPOINT") or "https://huggingface.co").strip().rstrip("/")
+    token = os.environ.get("HF_TOKEN", "").strip() or saved_token()
+    headers = {"Authorization": f"Bearer {token}"} if token else {}
+    try:
         request = urllib.request.Request(f"{endpoint}/{name}/resolve/main/config.json", headers=headers)
         with urllib.request.build_opener(SameOriginToken).open(request, timeout=SECONDS) as response:
             return decode(response)
     except HTTPError as error:
         error.close()
-        hint = ": check the id; a gated or private model needs HF_TOKEN" * (error.code in (401, 403, 404))
-        problem = f"the Hub answered {error.code} for its config.json{hint}"
+        problem = f"the Hub answered {error.code} for its config.json"
+        if error.code in (401, 403, 404):
+            problem += ": check the id; a gated or private model needs HF_TOKEN"
     except OSError as error:
         problem = f"the Hub could not be reached: {getattr(error, 'reason', error)}"
     except (ValueError, HTTPException) as error:
         # Their texts quote the header or the address, and so perhaps a secret.
         problem = f"the request to the Hub failed with {type(error).__name__}: check HF_ENDPOINT and HF_TOKEN"
-    raise UsageError(f"no such file or folder, and {problem}")
+    raise ConnectionError(problem)
 
 
 def read(name: str, path: Path, tp: int) -> Model:
@@ -70,8 +97,20 @@ def read(name: str, path: Path, tp: int) -> Model:
             model = parse(name, decode(stream), tp)
     except OSError as error:
         raise UsageError(f"{path.name} cannot be read: {error.strerror}") from None
-    beside = [] if model.quantization.bits else [file for file in SIDE_FILES if (path.parent / file).exists()]
-    return replace(model, untested=(*model.untested, *(f"the quantization that {file} describes" for file in beside)))
+    if model.quantization.bits:
+        return model
+    beside = [file for file in SIDE_FILES if (path.parent / file).exists()]
+    untested = tuple(f"the quantization that {file} describes" for file in beside)
+    return replace(model, untested=model.untested + untested)
+
+
+def read_from_hub(name: str, tp: int) -> Model:
+    try:
+        return parse(name, fetch(name), tp)
+    except ConnectionError as problem:
+        if path := cached_config(name):
+            return read(name, path, tp)
+        raise UsageError(f"no such file or folder, and {problem}") from None
 
 
 def load(name: str | None, tp: int = 1) -> Model | None:
@@ -87,8 +126,9 @@ def load(name: str | None, tp: int = 1) -> Model | None:
         if name.lower() in PRESETS:
             return parse(name.lower(), PRESETS[name.lower()], tp)
         # A mistyped path is nothing to tell the Hub.
-        if HUB_ID.fullmatch(name) and not name.lower().endswith(".json") and not os.path.isdir(os.path.dirname(name)):
-            return parse(name, fetch(name), tp)
+        is_path = name.lower().endswith(".json") or os.path.isdir(os.path.dirname(name))
+        if HUB_ID.fullmatch(name) and not is_path:
+            return read_from_hub(name, tp)
         raise UsageError(f"no such file or folder, no Hugging Face id (owner/name) and none of {', '.join(PRESETS)}")
     except UsageError as error:
         raise UsageError(f"--model {name!r:.200}: {error}") from None

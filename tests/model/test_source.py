@@ -1,4 +1,7 @@
 import json
+import os
+import subprocess
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
@@ -49,8 +52,13 @@ def hub(serve, monkeypatch, tmp_path):
     """No test reaches any Hub but this one."""
     pages = {}
     address, requests = serve(pages)
+    for name in [name for name in os.environ if name.startswith(("HF_", "HUGGING"))]:
+        monkeypatch.delenv(name)
     for name, value in {"HF_ENDPOINT": address, "HF_TOKEN": TOKEN, "HF_HUB_OFFLINE": "", "no_proxy": "*"}.items():
         monkeypatch.setenv(name, value)
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "hf"))
+    # The library reads its variables once, so it is tested in new processes, and is absent from this one.
+    monkeypatch.setitem(sys.modules, "huggingface_hub", None)
     monkeypatch.chdir(tmp_path)
     return pages, requests
 
@@ -112,6 +120,87 @@ def test_hub_errors(monkeypatch, variables, message):
     with pytest.raises(UsageError, match=message) as caught:
         source.load("org/name")
     assert TOKEN not in str(caught.value)
+
+
+LOAD = """
+import sys
+from conformance.models.source import UsageError, load
+try:
+    print(load(sys.argv[1]).hidden)
+except UsageError as error:
+    print(error)
+"""
+
+
+@pytest.fixture
+def with_library(hub, cli):
+    """Loads a model where huggingface_hub is installed. Gives its hidden size or the error, and all other output."""
+
+    def load(name="org/name", **variables):
+        environment = cli.env | {"HF_TOKEN": ""} | variables
+        output = subprocess.check_output([sys.executable, "-c", LOAD, name], env=environment, stderr=subprocess.STDOUT)
+        return output.decode().strip()
+
+    return load
+
+
+@pytest.fixture
+def cached(tmp_path):
+    """org/name in the Hub's cache, as a download leaves it. Gives the file that holds its config."""
+    model, commit = tmp_path / "hf/hub/models--org--name", "c" * 40
+    for folder in ("blobs", "refs", f"snapshots/{commit}"):
+        (model / folder).mkdir(parents=True)
+    (model / "refs/main").write_text(commit)
+    (model / "blobs/config").write_text(json.dumps(LLAMA | {"hidden_size": 2048}))
+    (model / f"snapshots/{commit}/config.json").symlink_to("../../blobs/config")
+    return model / "blobs/config"
+
+
+@pytest.mark.parametrize(
+    ("saved", "variables", "sent"),
+    [
+        (b"hf_saved\n", {}, "Bearer hf_saved"),
+        (b"hf_saved", {"HF_TOKEN": TOKEN}, f"Bearer {TOKEN}"),
+        (b"hf_saved", {"HF_HUB_DISABLE_IMPLICIT_TOKEN": "1"}, None),
+        (b"\xff", {"PYTHONUTF8": "1"}, None),
+    ],
+)
+def test_the_saved_login(hub, with_library, tmp_path, saved, variables, sent):
+    (tmp_path / "hf").mkdir()
+    (tmp_path / "hf/token").write_bytes(saved)
+    hub[0][CONFIG] = LLAMA
+    assert with_library(**variables) == "4096"
+    assert hub[1] == [(CONFIG, sent)]
+
+
+def test_offline_the_cache_answers(hub, with_library, cached):
+    assert with_library(HF_HUB_OFFLINE="1") == "2048"
+    for name in ("org/other", "org/not--an-id"):
+        assert with_library(name, HF_HUB_OFFLINE="1").endswith("HF_HUB_OFFLINE rules out the Hugging Face Hub")
+    os.truncate(cached, source.LIMIT + 1)
+    assert with_library(HF_HUB_OFFLINE="1") == "--model 'org/name': over 16 MiB, so it is no config.json"
+    assert not hub[1]
+
+
+def test_the_cache_answers_only_when_the_hub_does_not(hub, with_library, cached):
+    hub[0][CONFIG] = LLAMA
+    assert with_library() == "4096"
+    hub[0].clear()
+    assert with_library() == "2048"
+
+
+def test_a_saved_token_is_in_no_message(with_library, tmp_path):
+    (tmp_path / "hf").mkdir()
+    (tmp_path / "hf/token").write_text(f"{TOKEN}\u20ac", "utf-8")
+    (message,) = with_library(PYTHONUTF8="1").splitlines()
+    assert message.endswith("check HF_ENDPOINT and HF_TOKEN")
+    assert TOKEN not in message
+
+
+def test_a_config_from_the_hub_has_the_size_limit(hub):
+    hub[0][CONFIG] = {"padding": " " * source.LIMIT}
+    with pytest.raises(UsageError, match="over 16 MiB"):
+        source.load("org/name")
 
 
 def test_a_run_fetches_once_and_records_no_token(hub, cli):
