@@ -6,9 +6,11 @@ Workers import this module before they have their variables, so it must not impo
 import multiprocessing
 import os
 import pickle
+import pkgutil
 import secrets
 import sys
 import traceback
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from unittest import mock
@@ -31,6 +33,7 @@ PRIVATE_RAY = {
 }
 #: Ray is not to look for cards: workers get the leased ones by variables, and TPUs are sought in cloud metadata.
 NO_CARDS = {"HPU": 0, "NPU": 0, "TPU": 0}
+API_SERVER = "ray._private.node.Node.start_api_server"
 #: A worker holds its card for as long as it is referenced.
 workers: list[object] = []
 
@@ -94,6 +97,15 @@ def spawn(_: Watched, jobs: list[Job]) -> list[Report]:
     return reports
 
 
+def without_api_server() -> AbstractContextManager[object]:
+    """Even with dashboard and usage statistics off, that server asks cloud metadata addresses. No option stops it."""
+    try:
+        pkgutil.resolve_name(API_SERVER)
+    except (ImportError, AttributeError):
+        raise RuntimeError(f"this Ray has no {API_SERVER}, so it cannot be kept from asking cloud metadata") from None
+    return mock.patch(API_SERVER)
+
+
 def start_ray(_: Watched, folder: str) -> str:
     """Gives Ray's version."""
     from conformance.system.programs import short_path
@@ -106,8 +118,7 @@ def start_ray(_: Watched, folder: str) -> str:
     os.chdir(folder)
     import ray
 
-    # Even with dashboard and usage statistics off, that server asks the metadata addresses which cloud this is.
-    with mock.patch("ray._private.node.Node.start_api_server"):
+    with without_api_server():
         ray.init(
             "local",
             num_cpus=1,

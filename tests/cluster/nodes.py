@@ -13,13 +13,13 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from backends.sim.config import parse
 from conformance.system.programs import short_path
-from conformance.system.workers import NO_CARDS
+from conformance.system.workers import NO_CARDS, without_api_server
 
 folder, *machines = sys.argv[1:]
 common = {"num_cpus": 1, "num_gpus": 0, "object_store_memory": 80 << 20, "node_ip_address": "127.0.0.1"}
 os.environ["RAY_TMPDIR"] = short_path(folder)
 cluster = Cluster()
-with mock.patch("ray._private.node.Node.start_api_server"):
+with without_api_server():
     cluster.add_node(**common, resources=NO_CARDS, include_dashboard=False)
 nodes = []
 for number, machine in enumerate(machines):

@@ -1,6 +1,7 @@
-"""What `run --ray` decides without Ray."""
+"""What is decided about Ray without starting it."""
 
 import argparse
+import os
 from pathlib import Path
 
 import pytest
@@ -52,6 +53,19 @@ def test_a_node_that_has_lost_a_card_is_incomplete(tmp_path, seen, status):
     journal.append(node.directory, journal.Line(run=make_run(cards=seen)))
     node.conclude("")
     assert node.status == merge([node.directory]).exit_status() == status
+
+
+@pytest.mark.parametrize("node", ["", "class Node: pass"])
+def test_a_ray_that_cannot_be_kept_from_cloud_metadata_is_not_started(cli, tmp_path, node):
+    package, started = tmp_path / "packages/ray", tmp_path / "started"
+    (package / "_private").mkdir(parents=True)
+    (package / "__init__.py").write_text(f"def init(*args, **options): open({str(started)!r}, 'w')")
+    (package / "_private/node.py").write_text(node)
+    path = os.pathsep.join([str(package.parent), cli.env["PYTHONPATH"]])
+    done = cli.run("--backend", "cpu", "--case", "acquire/engine/way=ray", PYTHONPATH=path)
+    (case,) = done.cases
+    assert (done.status, case.status, started.exists()) == (3, "not-run", False)
+    assert "cannot be kept from asking cloud metadata" in case.message
 
 
 def test_power_is_never_run_across_a_cluster(cli):
