@@ -6,6 +6,9 @@ from conformance.models.fields import Fields
 
 FP8 = "float8_e4m3fn"
 TYPES = {"int": "int8", "float": FP8}
+EXTRAS = {"kv_cache_scheme": "a quantized KV cache", "transform_config": "weight transforms"}
+#: Fields that list the modules that stay in the model's dtype.
+SPARING = "ignore", "ignored_layers", "modules_to_not_convert"
 
 
 @dataclass(frozen=True)
@@ -59,11 +62,14 @@ def read_quantization(config: Fields) -> Quantization:
         bits = min(groups.part(name).part("weights").size("num_bits", 8) for name in groups.values)
     else:
         found, bits = [f"{method} quantization"], config.size("bits", 4)
-    extras = {"kv_cache_scheme": "a quantized KV cache", "transform_config": "weight transforms"}
-    found += [f"{what} ({name})" for name, what in extras.items() if config.get(name)]
+    found += [f"{what} ({name})" for name, what in EXTRAS.items() if config.get(name)]
     if config.part("sparsity_config").word("format", "dense") != "dense":
         found.append("sparse weights (sparsity_config)")
-    schemes = tuple(dict.fromkeys(item for item in found if isinstance(item, Scheme)))
-    spared = [name for key in ("ignore", "ignored_layers", "modules_to_not_convert") for name in config.words(key)]
+    found = list(dict.fromkeys(found))
+    schemes = tuple(item for item in found if isinstance(item, Scheme))
+    untested = [item for item in found if isinstance(item, str)]
+    if any(scheme.dtype == "int8" for scheme in schemes):
+        untested.append("quantizing activations to int8")
+    spared = [name for key in SPARING for name in config.words(key)]
     plain = not schemes or any("lm_head" not in name for name in spared)
-    return Quantization(schemes, plain, bits, tuple(dict.fromkeys(item for item in found if isinstance(item, str))))
+    return Quantization(schemes, plain, bits, tuple(untested))

@@ -37,10 +37,18 @@ def last(run, test):
     return [case for case in run.cases if f"rank_{test}/" in case.id][-1]
 
 
-@pytest.mark.parametrize("config", [*PRESETS.values(), TINY | {"max_position_embeddings": 16}])
-def test_works_when_every_case_passes(config):
-    model = parse("m", config, 2)
+@pytest.mark.parametrize("preset", ["llama-3.1-8b", "qwen2.5-0.5b", "mistral-large-fp8", None])
+def test_works_when_every_case_passes(preset):
+    model = parse("m", PRESETS[preset] if preset else TINY | {"max_position_embeddings": 16}, 2)
     assert answer(passing(model), model) == "works"
+
+
+def test_a_w8a8_model_is_told_that_its_quantizing_is_not_tested():
+    model = parse("m", PRESETS["qwen2.5-14b-w8a8"], 2)
+    assert answer(passing(model), model).split("\n  - ") == [
+        "works as far as tested, but:",
+        "not tested: quantizing activations to int8",
+    ]
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,8 @@ from conformance.models.source import load
 from reports.outcome import UsageError
 from tests.model.configs import GEMMA3, LLAMA, QWEN2, compressed, eight
 
+INT8_UNTESTED = ("quantizing activations to int8",)
+
 
 def without(config, *names):
     return {name: value for name, value in config.items() if name not in names}
@@ -101,7 +103,8 @@ def test_what_is_not_tested_is_named(change, named):
 )
 def test_quantization(change, schemes, plain):
     model = parse("m", LLAMA | change)
-    assert (list(model.quantization.schemes), model.quantization.plain, model.untested) == (schemes, plain, ())
+    assert (list(model.quantization.schemes), model.quantization.plain) == (schemes, plain)
+    assert model.untested == (INT8_UNTESTED if schemes[0].dtype == "int8" else ())
 
 
 @pytest.mark.parametrize(
@@ -154,7 +157,7 @@ def test_presets_have_the_published_parameter_counts(preset, billions, item):
     model = load(preset)
     embeddings = (2 - model.tied) * model.vocabulary * model.hidden
     assert ((model.weight_bytes - 2 * embeddings) / item + embeddings) / 1e9 == pytest.approx(billions, rel=1e-3)
-    assert not model.untested
+    assert model.untested == (INT8_UNTESTED if "w8a8" in preset else ())
 
 
 NAMES = st.sampled_from(
