@@ -1,0 +1,58 @@
+"""Each reproduction in docs/findings.md shows what its comments say."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+PAGE = Path(__file__).parents[2] / "docs/findings.md"
+CPU_INFO = Path("/proc/cpuinfo")
+HAS_VNNI = CPU_INFO.exists() and "avx512_vnni" in CPU_INFO.read_text()
+XLA = {"PJRT_DEVICE": "CPU", "TPU_SKIP_MDS_QUERY": "1"}
+
+#: The marks of each section's reproductions, or None where no nox session has that stack.
+SECTIONS = {
+    "torch 2.13 on the CPU": [
+        pytest.mark.skipif(not torch.__version__.startswith(("2.4.", "2.13.")), reason="another version of torch"),
+        pytest.mark.skipif(not HAS_VNNI, reason="only processors with AVX-512 VNNI take this path"),
+    ],
+    "torch 2.4 on the CPU": [pytest.mark.heavy("oldest")],
+    "torch 2.3 on the CPU": None,
+    "torch-xla 2.9 on its CPU runtime": [pytest.mark.heavy("xla")],
+}
+
+
+def reproductions():
+    for section in PAGE.read_text().split("\n## ")[1:]:
+        stack, _, text = section.partition("\n")
+        if SECTIONS[stack] is None:
+            assert "No test runs" in text
+            continue
+        for finding in text.split("\n**")[1:]:
+            (code,) = re.findall(r"```python\n(.*?)```", finding, re.DOTALL)
+            yield pytest.param(code, id=f"{stack}: {finding.partition('**')[0]}", marks=SECTIONS[stack])
+
+
+def shows(output, comment):
+    """A comment is `OUTPUT` or `about NUMBER`, and may end in `, not WHAT WOULD BE RIGHT`."""
+    said = comment.partition(", not ")[0]
+    if said.startswith("about "):
+        number = float(said.removeprefix("about "))
+        return number / 2 <= float(output) <= number * 2
+    if said.startswith("RuntimeError"):
+        kind, _, words = said.partition(": ")
+        return output.startswith(kind) and words in output
+    return output == said
+
+
+@pytest.mark.parametrize("code", list(reproductions()))
+def test_a_reproduction_shows_what_the_page_says(code):
+    done = subprocess.run([sys.executable, "-c", code], env=os.environ | XLA, capture_output=True, text=True)
+    outputs = done.stdout.splitlines() + re.findall(r"^RuntimeError: .*", done.stderr, re.MULTILINE)
+    comments = re.findall(r"  # (.*)", code)
+    assert len(outputs) == len(comments) > 0, done.stdout + done.stderr
+    assert [(output, said) for output, said in zip(outputs, comments, strict=True) if not shows(output, said)] == []
