@@ -19,7 +19,9 @@ def test_of(case: Case) -> str:
 
 
 def subject(case: Case) -> str:
-    return case.notes.get(OP) or case.op or (test_of(case) if case.id.startswith(PREFIX) else case.area)
+    if op := case.notes.get(OP) or case.op:
+        return op
+    return test_of(case) if case.id.startswith(PREFIX) else case.area
 
 
 def by_subject(cases: Iterable[Case]) -> dict[str, Case]:
@@ -41,10 +43,10 @@ def explained(first: dict[str, Case]) -> list[str]:
 def reservations(model: Model, run: Run, backend: str, own: list[Case], others: list[Case]) -> list[str]:
     found = [f"not tested: {need}" for need in model.untested]
     found += dict.fromkeys(f"{TOO_SMALL}: {case.message}" for case in own if TOO_SMALL in case.notes)
-    dtypes = {"", model.dtype, *(scheme.dtype for scheme in model.quantization.schemes)}
     unused = {"attention", "scaled_matmul", "cast", "swiglu", "rms_norm"} - {case.op for case in own}
-    related = [case for case in others if case.dtype in dtypes and case.op not in unused]
-    related = [case for case in related if model.tp > 1 or case.area != "collectives"]
+    related = [case for case in others if case.dtype in ("", *model.dtypes) and case.op not in unused]
+    if model.tp == 1:
+        related = [case for case in related if case.area != "collectives"]
     if failing := by_subject(case for case in related if case.status in FAILURES):
         found.append(f"other cases of this run fail in what it relies on: {', '.join(failing)}")
     if coarse := by_subject(c for c in related if c.status == "degraded" and c.rule.startswith("precision.")):
@@ -60,7 +62,9 @@ def conclude(model: Model, run: Run, backend: str) -> tuple[str, list[str]]:
         return f"{NO_ANSWER}, because the hardware is absent", []
     cases = [case for case in run.cases if case.backend == backend]
     own = [case for case in cases if case.id.startswith(PREFIX)]
-    blocking = by_subject(c for c in own if c.status in (*FAILURES, "unsupported") and TOO_SMALL not in c.notes)
+    others = [case for case in cases if not case.id.startswith(PREFIX)]
+    stopped = [case for case in own if case.status in (*FAILURES, "unsupported")]
+    blocking = by_subject(case for case in stopped if TOO_SMALL not in case.notes)
     if len(blocking) > 1 and "decoder" in blocking and blocking["decoder"].status == "unsupported":
         del blocking["decoder"]  # The op that declined is named already.
     reduced = by_subject(case for case in own if case.status == "degraded")
@@ -71,7 +75,7 @@ def conclude(model: Model, run: Run, backend: str) -> tuple[str, list[str]]:
     if missing := [test for test, rows in plan(model).items() if ran[test] < len(rows)]:
         why = next((f"not run ({case.message})" for case in lost.values()), "not selected")
         lines.append(f"cases of {', '.join(missing)} were {why}")
-    doubts = reservations(model, run, backend, own, [case for case in cases if not case.id.startswith(PREFIX)])
+    doubts = reservations(model, run, backend, own, others)
     if blocking:
         verdict = f"{BLOCKED} by {', '.join(blocking)}"
     elif any(test_of(case) == "memory" and TOO_SMALL in case.notes for case in own):
@@ -89,8 +93,8 @@ def add_answers(model: Model | None, run: Run) -> None:
     """One for each backend. A model that is blocked makes the run fail, and one with no answer incomplete."""
     if model is None:
         return
-    dtypes = dict.fromkeys([model.dtype, *(scheme.dtype for scheme in model.quantization.schemes)])
-    scope = f"{line(model.name, 200)} ({' with '.join(dtypes)}, tp {model.tp}, context up to {context(model)})"
+    dtypes = " with ".join(model.dtypes)
+    scope = f"{line(model.name, 200)} ({dtypes}, tp {model.tp}, context up to {context(model)})"
     conclusions = {backend: conclude(model, run, backend) for backend in run.stack.backends}
     for backend, (verdict, lines) in conclusions.items():
         heading = f"{scope} on {backend}: {verdict}"

@@ -1,5 +1,6 @@
 """A Hugging Face config.json as the sizes that one tensor-parallel rank computes with."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -45,12 +46,19 @@ class Model:
     untested: tuple[str, ...]  #: What the model needs and no case tests.
 
     @property
+    def dtypes(self) -> list[str]:
+        """Its own, then those that it is quantized to."""
+        quantized = [scheme.dtype for scheme in self.quantization.schemes]
+        return list(dict.fromkeys([self.dtype, *quantized]))
+
+    @property
     def projections(self) -> dict[str, tuple[int, int]]:
         """The input and output width of each matrix in a layer, fused as engines fuse them."""
+        up, parts = ("gate_up_proj", 2) if self.gated else ("up_proj", 1)
         return {
             "qkv_proj": (self.hidden, (self.heads + 2 * self.kv_heads) * self.head),
             "o_proj": (self.heads * self.head, self.hidden),
-            "gate_up_proj" if self.gated else "up_proj": (self.hidden, (1 + self.gated) * self.intermediate),
+            up: (self.hidden, parts * self.intermediate),
             "down_proj": (self.intermediate, self.hidden),
         }
 
@@ -58,8 +66,11 @@ class Model:
     def weight_bytes(self) -> int:
         """On one rank, at the least: experts, norms and scales are not counted."""
         item = DTYPES[self.dtype]
-        layer = sum(k * n for k, n in self.projections.values()) * (self.quantization.bits or 8 * item) // 8
-        return self.layers * layer + (2 - self.tied) * self.vocabulary_share * self.hidden * item
+        bits = self.quantization.bits or 8 * item
+        layer = sum(k * n for k, n in self.projections.values()) * bits // 8
+        embedding = self.vocabulary_share * self.hidden * item
+        lm_head = 0 if self.tied else embedding
+        return self.layers * layer + embedding + lm_head
 
 
 def read_dtype(*configs: Fields) -> str | None:
@@ -83,12 +94,15 @@ def read_windows(text: Fields, family: Family, layers: int, positions: int) -> t
         sliding = {full == 0, full < layers}
     else:
         sliding = {True, not family.alternating}
-    return tuple(window if slides else None for slides in sorted({s and window < positions for s in sliding}))
+    if window >= positions:
+        return (None,)
+    return tuple(window if slides else None for slides in sorted(sliding))
 
 
 def read_rotary(text: Fields, head: int) -> int:
     # transformers 5 moved the field into `rope_parameters`.
-    holder = next((part for part in [text.part("rope_parameters")] if part.get("partial_rotary_factor")), text)
+    moved = text.part("rope_parameters")
+    holder = moved if moved.get("partial_rotary_factor") else text
     rotary = int(head * holder.number("partial_rotary_factor", 1.0, most=1.0))
     if rotary % 2 or not rotary:
         raise UsageError(f"head_dim and partial_rotary_factor leave {rotary} channels to rotate, which is not pairs")
@@ -126,15 +140,12 @@ def parse(name: str, values: Any, tp: int = 1) -> Model:
     kv_heads = text.size("num_key_value_heads", heads)
     if heads % kv_heads:
         raise text.wrong("num_key_value_heads", f"a divisor of num_attention_heads, which is {heads}")
-    if (
-        text.get("head_dim") is None
-        and not text.get("kv_lora_rank")
-        and (hidden % heads or hidden > heads * WIDEST_HEAD)
-    ):
+    states_head = text.get("head_dim") is not None or text.get("kv_lora_rank")
+    if not states_head and (hidden % heads or hidden > heads * WIDEST_HEAD):
         raise UsageError(f"{text.path}head_dim is missing, and hidden_size / num_attention_heads is no head size")
     head = text.size("head_dim", text.size("v_head_dim", max(1, hidden // heads)), most=WIDEST_HEAD)
     vocabulary = text.size("vocab_size", top.get("vocab_size"))
-    padded = -(-vocabulary // VOCABULARY_STEP) * VOCABULARY_STEP
+    padded = math.ceil(vocabulary / VOCABULARY_STEP) * VOCABULARY_STEP
     positions = text.size("max_position_embeddings", 32768, most=1 << 31)
     # YaRN stretches a model past `max_position_embeddings` without changing that field.
     for rope in map(text.part, ("rope_scaling", "rope_parameters")):
@@ -148,7 +159,10 @@ def parse(name: str, values: Any, tp: int = 1) -> Model:
     key = "hidden_activation" if "hidden_activation" in text.values else "hidden_act"
     activation = text.word(key, family.defaults.get(key, "silu"))
     swiglu = family.gated and activation in ("silu", "swish")
-    untested += [f"the activation {activation} ({key})"] * (not swiglu) + ["LayerNorm"] * family.layer_norm
+    if not swiglu:
+        untested.append(f"the activation {activation} ({key})")
+    if family.layer_norm:
+        untested.append("LayerNorm")
     if (dtype := read_dtype(given, top)) is None:
         untested.append("any dtype but bfloat16: the config names none (dtype, torch_dtype)")
     described = (part.part(key) for part in (top, given) for key in ("quantization_config", "compression_config"))
@@ -169,7 +183,7 @@ def parse(name: str, values: Any, tp: int = 1) -> Model:
         scale=text.number("query_pre_attn_scalar", head) ** -0.5,
         eps=text.number("rms_norm_eps", 1e-6, most=1.0),
         vocabulary=vocabulary,
-        vocabulary_share=-(-padded // tp),
+        vocabulary_share=math.ceil(padded / tp),
         positions=positions,
         windows=read_windows(text, family, layers, positions),
         qk_norm=family.qk_norm,

@@ -34,7 +34,8 @@ class Fields:
     def number(self, name: str, default: float, most: float = math.inf) -> float:
         value = self.get(name, default)
         if type(value) not in (int, float) or not 0 < value <= min(most, 1e30):
-            raise self.wrong(name, "a number above 0" + (f" and up to {most:g}" if most < math.inf else ""))
+            upper = f" and up to {most:g}" if most < math.inf else ""
+            raise self.wrong(name, f"a number above 0{upper}")
         return float(value)
 
     def flag(self, name: str, default: bool = False) -> bool:

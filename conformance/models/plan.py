@@ -20,11 +20,12 @@ def context(model: Model) -> int:
 
 def products(model: Model) -> list[Row]:
     """Each projection in a decode step, where the sum is long, and in a prefill, where each term counts."""
-    return [
-        {"matrix": name, "recipe": recipe, "m": m, "k": k, "n": n}
-        for name, (k, n) in model.projections.items()
-        for recipe, m in (("positive", 1), ("owned", min(max(PRODUCTS // (k * n), 16), 1024) | 1))
-    ]
+    rows = []
+    for name, (k, n) in model.projections.items():
+        prefill = min(max(PRODUCTS // (k * n), 16), 1024) | 1  # Odd, so that the last tile is ragged.
+        for recipe, m in (("positive", 1), ("owned", prefill)):
+            rows.append({"matrix": name, "recipe": recipe, "m": m, "k": k, "n": n})
+    return rows
 
 
 def attention(model: Model) -> list[Row]:
@@ -54,7 +55,6 @@ def norms(model: Model) -> list[Row]:
 def plan(model: Model) -> dict[str, list[Row]]:
     """By test, without its `rank_`. A `dtype` is a name here, since this module must not import torch."""
     schemes = model.quantization.schemes
-    quantized_to = {scheme.dtype for scheme in schemes}
     widths = sorted({k for k, _ in model.projections.values()})
     lm_head = {"matrix": "lm_head", "recipe": "positive", "m": 4, "k": model.hidden, "n": model.vocabulary_share}
     rope = {"head": model.head, "rotary": model.rotary, "positions": min(model.positions, POSITIONS)}
@@ -77,8 +77,8 @@ def plan(model: Model) -> dict[str, list[Row]]:
             for scheme in schemes
             for row in products(model)
         ],
-        "cast": rows_of([{"to": FP8, "width": width} for width in widths], FP8 in quantized_to),
-        "quantize": rows_of([{"to": "int8", "width": width} for width in widths], "int8" in quantized_to),
+        "cast": rows_of([{"to": FP8, "width": width} for width in widths], FP8 in model.dtypes),
+        "quantize": rows_of([{"to": "int8", "width": width} for width in widths], "int8" in model.dtypes),
         "prefill": rows_of(attention(model)),
         "decode": rows_of(attention(model)),
         "cache_write": rows_of([{"tokens": n, "kv_heads": model.kv_heads, "head": model.head} for n in TOKENS]),

@@ -6,6 +6,9 @@ from conformance.models.fields import Fields
 
 FP8 = "float8_e4m3fn"
 TYPES = {"int": "int8", "float": FP8}
+#: By the strategies of activations and of weights.
+SCALES = {("tensor", "tensor"): "tensor", ("token", "tensor"): "row"}
+SCALES |= {("tensor", "channel"): "column", ("token", "channel"): "row+column"}
 EXTRAS = {"kv_cache_scheme": "a quantized KV cache", "transform_config": "weight transforms"}
 #: Fields that list the modules that stay in the model's dtype.
 SPARING = "ignore", "ignored_layers", "modules_to_not_convert"
@@ -38,10 +41,9 @@ def read_group(group: Fields) -> Scheme | str:
     if not weights.flag("symmetric", True) or not inputs.flag("symmetric", True):
         return "asymmetric quantization"
     per_weight, per_input = weights.word("strategy", "tensor"), inputs.word("strategy", "tensor")
-    if per_weight not in ("tensor", "channel") or per_input not in ("tensor", "token"):
+    if (per_input, per_weight) not in SCALES:
         return f"quantization with weight scales per {per_weight} and activation scales per {per_input}"
-    axes = ["row"] * (per_input == "token") + ["column"] * (per_weight == "channel")
-    return Scheme(TYPES[kind], "+".join(axes) or "tensor")
+    return Scheme(TYPES[kind], SCALES[per_input, per_weight])
 
 
 def read_quantization(config: Fields) -> Quantization:
@@ -52,9 +54,10 @@ def read_quantization(config: Fields) -> Quantization:
     if method == "fp8" and config.get("weight_block_size"):
         found = ["fp8 quantization with a scale per block"]
     elif method == "fp8":
+        found = [Scheme(FP8, "tensor")]
         # Engines scale dynamic activations per token where the device can, and per tensor elsewhere.
-        dynamic = config.word("activation_scheme", "dynamic") == "dynamic"
-        found = [Scheme(FP8, scales) for scales in ["tensor", "row"][: 1 + dynamic]]
+        if config.word("activation_scheme", "dynamic") == "dynamic":
+            found.append(Scheme(FP8, "row"))
     elif method == "fbgemm-fp8":
         found = [Scheme(FP8, "row+column")]
     elif method == "compressed-tensors" and (groups := config.part("config_groups")).values:

@@ -20,8 +20,6 @@ from conformance.system import programs
 from markers import Needs
 
 #: Of a tensor under test: the worker's, the device process's, the one read back and, on the host, the card's.
-
-
 HOST_COPIES = 4
 
 
@@ -38,7 +36,8 @@ def sizing(observed: Observations) -> Iterator[None]:
 def need_room(device: Device, size: int) -> None:
     """Before making inputs of this many bytes: running out of memory later would look like the vendor's crash."""
     with sizing(device.observed):
-        if reason := Needs(memory=size).unmet("", 1, device.run(programs.card)[0]):
+        traits, _ = device.run(programs.card)
+        if reason := Needs(memory=size).unmet("", 1, traits):
             raise Unsupported(f"a case {reason}")
     need_host_memory(HOST_COPIES * size)
 
@@ -74,6 +73,6 @@ def linear(draw: Draw, dtype: torch.dtype, n: int, **shape: Any) -> Call:
 def scaled(draw: Draw, dtype: torch.dtype, n: int, **shape: Any) -> Call:
     call = inputs.scaled(draw, dtype, n=min(n, PERIOD), **shape)
     scales = call["scale_b"]
-    return call.given(
-        b=repeated(call["b"].T, n).T, scale_b=scales if scales.numel() == 1 else repeated(scales[0], n)[None]
-    )
+    if scales.numel() > 1:
+        scales = repeated(scales[0], n)[None]
+    return call.given(b=repeated(call["b"].T, n).T, scale_b=scales)

@@ -12,7 +12,7 @@ from urllib.error import HTTPError
 from urllib.parse import urlsplit
 
 from conformance.models.config import Model, parse
-from conformance.models.presets import PRESETS
+from conformance.models.families import PRESETS
 from reports.outcome import UsageError
 
 LIMIT, SECONDS = 16 << 20, 30

@@ -63,7 +63,10 @@ def correlation(a: Tensor, b: Tensor | None = None) -> str | None:
     count, left = len(a), spectra(a)
     right = left if b is None else spectra(b)
     limit = math.sqrt(2 * math.log(8 * count / ALPHA_APPROXIMATE))
-    for i, j in ((0, 0), (1, 1), (0, 1), *([] if b is None else [(1, 0)])):
+    features = [(0, 0), (1, 1), (0, 1)]
+    if b is not None:
+        features.append((1, 0))
+    for i, j in features:
         scores = torch.fft.irfft(left[i].conj() * right[j], count).abs_() / math.sqrt(count)
         if b is None:
             scores[0] = 0
@@ -84,14 +87,13 @@ def dependence(*columns: Tensor, cells: int = 16) -> str | None:
         index = index * cells + cell
         expected = torch.outer(expected, torch.bincount(cell, minlength=cells) / len(cell)).flatten()
     usable = expected >= 20
-    score = float(((torch.bincount(index, minlength=len(expected)) - expected)[usable] ** 2 / expected[usable]).sum())
+    excess = torch.bincount(index, minlength=len(expected)) - expected
+    score = float((excess[usable] ** 2 / expected[usable]).sum())
     freedom, x = int(usable.sum()), -math.log(ALPHA_APPROXIMATE)
     limit = freedom + 2 * math.sqrt(freedom * x) + 2 * x  # Laurent and Massart's tail bound.
-    return (
-        f"{len(columns)}-tuples are not independent: chi-square {score:.0f}, over {limit:.0f}"
-        if score > limit
-        else None
-    )
+    if score <= limit:
+        return None
+    return f"{len(columns)}-tuples are not independent: chi-square {score:.0f}, over {limit:.0f}"
 
 
 def echoes(values: Array, allowance: float = 0.0) -> str | None:
@@ -103,9 +105,8 @@ def echoes(values: Array, allowance: float = 0.0) -> str | None:
         # Disjoint pairs, so that the count is binomial.
         pairs = values[: len(values) // (2 * lag) * 2 * lag].reshape(-1, 2, lag)
         equal, total = np.count_nonzero(pairs[:, 0] == pairs[:, 1]), pairs.size // 2
-        if surprise(np.array(equal), total, 0.0, 1.05 * chance + allowance + 1e-9) > math.log(
-            len(lags) / ALPHA_APPROXIMATE
-        ):
+        score = surprise(np.array(equal), total, 0.0, 1.05 * chance + allowance + 1e-9)
+        if score > math.log(len(lags) / ALPHA_APPROXIMATE):
             return f"{equal} of {total} draws equal the one {lag} before, not about {chance * total:.1f}"
     return None
 
@@ -119,7 +120,9 @@ def repeated_run(values: Array, length: int, excused: int = 0) -> tuple[int, int
         digest, width = mixed + digest[width:], 2 * width
     ordered = np.sort(digest)
     twins = ordered[1:][ordered[1:] == ordered[:-1]]
-    for twin in twins[:8] if len(twins) > excused else ():
+    if len(twins) <= excused:
+        return None
+    for twin in twins[:8]:
         a, b = np.flatnonzero(digest == twin)[:2]
         if np.array_equal(values[a : a + length], values[b : b + length]):
             return int(a), int(b)

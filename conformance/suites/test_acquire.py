@@ -1,18 +1,26 @@
 """Getting a card, and giving it back."""
 
+import pickle
+import tempfile
+from importlib.util import find_spec
+
 import markers
+from backends.spec import Unsupported
+from conformance.device.server import acquire
 from conformance.harness.boundary import cleaned
 from conformance.harness.catalogue import cases, rule
+from conformance.harness.device import Device
+from conformance.harness.errors import DeviceFault, HostFault
+from conformance.harness.holder import patiently
 from conformance.harness.launcher import Launcher
 from conformance.harness.survey import Installation
 from conformance.oracle.draw import Draw
 from conformance.oracle.rules import Observations
-from conformance.system import programs
-from conformance.system.health import check_computes, check_holds, must_work, refusal
+from conformance.system import programs, workers
+from conformance.system.health import check_computes, check_holds, check_result, must_work, refusal, workload
 from conformance.system.power import check_history
-from conformance.system.startup import judge_engine
 
-EXIT_SECONDS = 60.0
+EXIT_SECONDS, RAY_SECONDS = 60.0, 180.0
 WAYS = {"spawn": "spawned workers", "ray": "Ray actors"}
 
 
@@ -32,12 +40,8 @@ def test_identity(launcher: Launcher, draw: Draw, by: str) -> None:
     with must_work("acquire.identity", f"a fresh process could not get its card by {by}"):
         device = launcher.open(pinned=by == "pin", cold=by == "index")
     check_computes(launcher, device, draw, "acquire.identity")
-    held = device.run(programs.held)
-    launcher.check(
-        "acquire.identity",
-        held == launcher.card.id,
-        f"asked for the card with the id {launcher.card.id}, but holds {held}",
-    )
+    asked, held = launcher.card.id, device.run(programs.held)
+    launcher.check("acquire.identity", held == asked, f"asked for the card with the id {asked}, but holds {held}")
 
 
 @rule("acquire.release")
@@ -47,16 +51,13 @@ def test_release(launcher: Launcher, draw: Draw, after: str) -> None:
     check_computes(launcher, holder, draw, "acquire.release")
     holder.keep(programs.allocate, 16 * markers.MiB)
     if after == "exit":
-        launcher.check(
-            "acquire.release", holder.process.exit(EXIT_SECONDS), f"the holder did not exit in {EXIT_SECONDS:g} s"
-        )
+        exited = holder.process.exit(EXIT_SECONDS)
+        launcher.check("acquire.release", exited, f"the holder did not exit in {EXIT_SECONDS:g} s")
         code = holder.process.exit_code
         launcher.check("acquire.release", code == 0, f"the holder ended with status {code} as it released the card")
     holder.process.kill()
-    with must_work(
-        "acquire.release",
-        f"the card was not back {launcher.installation.release_seconds:g} s after its holder's {after}",
-    ):
+    seconds = launcher.installation.release_seconds
+    with must_work("acquire.release", f"the card was not back {seconds:g} s after its holder's {after}"):
         successor = launcher.open()
     check_holds(successor, launcher.card, "acquire.release")
     check_computes(launcher, successor, draw, "acquire.release", "the next holder")
@@ -67,14 +68,9 @@ def test_release(launcher: Launcher, draw: Draw, after: str) -> None:
 @cases([{"index": "past-the-last"}, {"index": "far"}], smoke=1)
 def test_bad_index(launcher: Launcher, index: str) -> None:
     """With every card leased, since a runtime that gets this wrong takes whichever is free."""
-    bad = len(launcher.installation.visible) if index == "past-the-last" else 99
-    error = refusal(
-        launcher,
-        launcher.spawn(),
-        bad,
-        "acquire.bad-index",
-        f"index {bad} of {len(launcher.installation.visible)} cards",
-    )
+    count = len(launcher.installation.visible)
+    bad = count if index == "past-the-last" else 99
+    error = refusal(launcher, launcher.spawn(), bad, "acquire.bad-index", f"index {bad} of {count} cards")
     launcher.observed.notes["error"] = error
     launcher.check("acquire.bad-index", error.partition(": ")[2].strip(), f"the error says nothing: {error}")
 
@@ -82,11 +78,10 @@ def test_bad_index(launcher: Launcher, index: str) -> None:
 @rule("acquire.visibility")
 @markers.capability("visibility")
 def test_visible_alone(launcher: Launcher) -> None:
-    device = launcher.spawn(launcher.installation.pinned(launcher.card)[0])
+    variables, _ = launcher.installation.pinned(launcher.card)
+    device, own = launcher.spawn(variables), launcher.card.id
     seen = [card.id for card in device.run(programs.cards)]
-    launcher.check(
-        "acquire.visibility", seen == [launcher.card.id], f"confined to {launcher.card.id}, a process sees {seen}"
-    )
+    launcher.check("acquire.visibility", seen == [own], f"confined to {own}, a process sees {seen}")
     refusal(launcher, device, 1, "acquire.visibility", "index 1, with one card visible,")
 
 
@@ -119,6 +114,60 @@ def test_start_together(launcher: Launcher, draw: Draw) -> None:
     for device, card in zip(devices, cards, strict=True):
         check_holds(device, card, "acquire.concurrent")
         check_computes(launcher, device, draw, "acquire.concurrent", f"the worker on card {card.index}")
+
+
+def start_ray(launcher: Launcher, driver: Device) -> None:
+    driver.submit(workers.start_ray, tempfile.mkdtemp(dir=launcher.scratch), allowance=RAY_SECONDS)
+    try:
+        launcher.observed.notes["ray"] = driver.result()
+    except DeviceFault as fault:
+        raise HostFault(f"Ray itself did not start: {fault}") from None
+
+
+def judge_engine(launcher: Launcher, draw: Draw, way: str) -> None:
+    """The driver loads the plugin and takes the first card, and a worker each of the others.
+
+    A lone card is shared, or else the worker's.
+    """
+    if way == "ray" and not find_spec("ray"):
+        raise Unsupported("Ray is not installed: add this project's `ray` extra to test acquiring from Ray actors")
+    installation, call = launcher.installation, workload(launcher, draw)
+    places = list(zip(launcher.cards, launcher.places(launcher.cards), strict=True))
+    card, (variables, index) = places[0]
+    others = places[1:] or places
+    driver_works = len(places) > 1 or "shared" in launcher.traits.capabilities
+    jobs = [workers.Job(installation.name, *place, pickle.dumps(call)) for _, place in others]
+
+    def attempt() -> tuple[Device, list[workers.Report]]:
+        driver, who = launcher.spawn(variables), "the driver"
+        try:
+            if way == "ray":
+                start_ray(launcher, driver)
+            if driver_works:
+                driver.run_within(installation.acquire_seconds, acquire, index)
+            who = "a worker"
+            program = workers.actors if way == "ray" else workers.spawn
+            driver.submit(program, jobs, allowance=installation.acquire_seconds + launcher.seconds)
+            reports: list[workers.Report] = driver.result()
+            for (theirs, _), report in zip(others, reports, strict=True):
+                if report.error:
+                    who = f"the worker for card {theirs.index}"
+                    raise DeviceFault("error", report.error, stderr=driver.process.output.shown())
+        except DeviceFault as fault:
+            driver.process.kill()
+            fault.args = (f"in {who}, {fault}",)
+            raise
+        return driver, reports
+
+    driver, reports = patiently(installation, attempt)
+    for (theirs, _), report in zip(others, reports, strict=True):
+        who = f"the worker for card {theirs.index}"
+        message = f"{who}, with the id {theirs.id}, holds {report.held}"
+        launcher.check("acquire.engine", report.held in (None, theirs.id), message)
+        check_result(call, pickle.loads(report.result), "acquire.engine", who)
+    if driver_works:
+        check_holds(driver, card, "acquire.engine")
+        check_computes(launcher, driver, draw, "acquire.engine", "the driver")
 
 
 @rule("acquire.engine")

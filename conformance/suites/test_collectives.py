@@ -24,13 +24,9 @@ DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.int32)
 
 
 def world_of(launcher: Launcher, ranks: int | str) -> int:
-    return (
-        ranks
-        if isinstance(ranks, int)
-        else HOST_RANKS
-        if launcher.installation.is_host
-        else max(2, len(launcher.cards))
-    )
+    if isinstance(ranks, int):
+        return ranks
+    return HOST_RANKS if launcher.installation.is_host else max(2, len(launcher.cards))
 
 
 @rule("collectives.sum", uses=["all_reduce", "all_gather", "reduce_scatter", "broadcast"])
@@ -45,7 +41,8 @@ def test_exchange(launcher: Launcher, draw: Draw, ranks: int | str, mib: int) ->
         for rows, width in ((1, 1), (3, 1021), (2, 8192)):
             judge_all(launcher, group, draw, dtype, rows, width)
     dtype = narrow_dtype(launcher)
-    judge_all(launcher, group, draw, dtype, mib * markers.MiB // (4096 * dtype.itemsize * len(group)) + 1, 4096)
+    rows = mib * markers.MiB // (4096 * dtype.itemsize * len(group)) + 1
+    judge_all(launcher, group, draw, dtype, rows, 4096)
     # One shape again and again, as in decoding, where a buffer left from the last step would go unnoticed.
     for _ in range(DECODE_STEPS):
         judge_all(launcher, group, draw, dtype, 1, 512)
@@ -59,7 +56,7 @@ def test_exchange(launcher: Launcher, draw: Draw, ranks: int | str, mib: int) ->
 def test_dead_rank(launcher: Launcher) -> None:
     """A watchdog that ends the process counts as an error: an engine's supervisor sees either."""
     patience = min(PATIENCE_SECONDS, launcher.seconds / 4)
-    survivor, victim = group = launcher.open_group(world_of(launcher, 2), seconds=patience)
+    survivor, victim = group = launcher.open_group(2, seconds=patience)
     together(group, collectives.meet, [(), ()])
     victim.process.kill()
     start = time.monotonic()

@@ -1,22 +1,13 @@
 """Random streams: seeding, state and independence, for each sampling method."""
 
+from typing import Any
+
 import torch
 
 from conformance.harness.catalogue import cases, rule
 from conformance.harness.device import Device
-from conformance.ops.generator import programs
-from conformance.ops.generator.checks import (
-    FILLS,
-    Stream,
-    check_each_other,
-    check_no_repeats,
-    check_own_past,
-    check_range,
-    check_that,
-    sampler_for,
-    shares,
-    stock_recipe,
-)
+from conformance.ops.generator import checks, programs
+from conformance.ops.generator.checks import FILLS, Stream, check_independent, check_range, sampler_for, shares
 from conformance.oracle import statistics
 from conformance.oracle.compare import check_same
 from conformance.oracle.draw import Draw
@@ -39,13 +30,13 @@ def size(op: str, draws: int) -> int:
 @cases(grid(dtype=[BF16, FP16, FP32]), smoke=1)
 def test_exponential_ends(device: Device, draw: Draw, dtype: torch.dtype) -> None:
     """Samplers divide by these draws, so a 0 picks a token of no probability."""
-    draws = Stream(device, sampler_for("exponential_", dtype), draw.seed()).draw(1 << 20)
-    check_range(device, sampler_for("exponential_", dtype), draws)
+    sampler = sampler_for("exponential_", dtype)
+    draws = Stream(device, sampler, draw.seed()).draw(1 << 20)
+    check_range(device, sampler, draws)
     infinite = int(draws.isinf().sum())
     zero = 0 if dtype == FP16 else int((draws == 0).sum())
-    device.check(
-        "random.exponential-ends", not infinite + zero, f"2^20 draws held inf {infinite} times and 0 {zero} times"
-    )
+    message = f"2^20 draws held inf {infinite} times and 0 {zero} times"
+    device.check("random.exponential-ends", infinite == zero == 0, message)
 
 
 @rule("random.replay", uses=STREAM)
@@ -98,8 +89,8 @@ def test_seed_bits(device: Device, draw: Draw, op: str, dtype: torch.dtype, stre
 def test_isolation(device: Device, draw: Draw, op: str, dtype: torch.dtype) -> None:
     """Making, seeding and drawing from one stream must not move another."""
     sampler, seeds = sampler_for(op, dtype), [draw.seed() for _ in range(3)]
-    alone = [Stream(device, sampler, seed, not number).draw(257, calls=3) for number, seed in enumerate(seeds)]
-    streams = [Stream(device, sampler, seed, not number) for number, seed in enumerate(seeds)]
+    alone = [Stream(device, sampler, seed, number == 0).draw(257, calls=3) for number, seed in enumerate(seeds)]
+    streams = [Stream(device, sampler, seed, number == 0) for number, seed in enumerate(seeds)]
     rounds = []
     for _ in range(3):
         rounds.append([stream.draw(257) for stream in streams])
@@ -120,9 +111,10 @@ def test_isolation(device: Device, draw: Draw, op: str, dtype: torch.dtype) -> N
 def test_streams_differ(device: Device, draw: Draw, op: str, dtype: torch.dtype, other: str) -> None:
     sampler, seed, count = sampler_for(op, dtype), draw.seed(), size(op, 1 << 18)
     a = Stream(device, sampler, seed)
-    b = Stream(device, sampler, seed ^ 1 << 31 if other == "high-bit" else seed + 1, other == "default")
+    other_seed = seed ^ (1 << 31) if other == "high-bit" else seed + 1
+    b = Stream(device, sampler, other_seed, other == "default")
     # Two calls each: a generator that reseeds from a counter runs into its neighbour's stream on the second.
-    check_each_other(device, sampler, a.draw(count // 2, calls=2), b.draw(count // 2, calls=2), "two streams")
+    checks.check_each_other(device, sampler, a.draw(count // 2, calls=2), b.draw(count // 2, calls=2), "two streams")
 
 
 @rule("random.independent", uses=STREAM)
@@ -134,10 +126,10 @@ def test_many_seeds(device: Device, op: str, dtype: torch.dtype) -> None:
     source = Stream(device, sampler, 0)
     starts = [source.seed(seed).draw(64) for seed in range(1024)]
     check_range(device, sampler, torch.cat(starts))
-    check_no_repeats(device, sampler, starts, len(starts))
-    check_that(device, "random.independent", statistics.correlation(shares(sampler, torch.cat(starts))))
+    checks.check_no_repeats(device, sampler, starts, len(starts))
+    check_independent(device, statistics.correlation(shares(sampler, torch.cat(starts))))
     first = shares(sampler, torch.stack(starts)[:, 0])
-    check_that(device, "random.independent", statistics.correlation(first), "first draws of seeds 0 to 1023: ")
+    check_independent(device, statistics.correlation(first), "first draws of seeds 0 to 1023: ")
 
 
 @rule("random.independent", uses=STREAM)
@@ -148,20 +140,14 @@ def test_many_seeds(device: Device, op: str, dtype: torch.dtype) -> None:
 @cases(grid(dtype=torch.int64, op="random_", calls=2, params=(0, 6_000_000_000)), reach="hardening")
 @cases((row | {"calls": 32768} for row in SAMPLERS), depth="full")
 def test_own_past(
-    device: Device,
-    draw: Draw,
-    op: str,
-    dtype: torch.dtype,
-    calls: int,
-    stream: str = "own",
-    params: tuple[int, int] | None = None,
+    device: Device, draw: Draw, op: str, dtype: torch.dtype, calls: int, stream: str = "own", params: Any = None
 ) -> None:
     sampler = sampler_for(op, dtype, params)
     bits = {FP32: 21, FP16: 18}.get(dtype, 20) if calls == 2 else 18
     count = size(op, max(1 << bits, 256 * calls))
     # An odd size, since a counter tends to advance by whole blocks.
     draws = Stream(device, sampler, draw.seed(), stream == "default").draw(count // calls + 1, calls=calls)
-    check_own_past(device, sampler, draws[:count], calls)
+    checks.check_own_past(device, sampler, draws[:count], calls)
 
 
 @rule("random.independent", uses=STREAM)
@@ -172,15 +158,15 @@ def test_small_calls(device: Device, draw: Draw, op: str, dtype: torch.dtype) ->
     source = Stream(device, sampler, draw.seed())
     draws = torch.cat([source.draw(1, calls=256), source.draw(3, calls=1280)])
     check_range(device, sampler, draws)
-    check_no_repeats(device, sampler, [draws])
-    check_that(device, "random.independent", statistics.correlation(shares(sampler, draws)))
+    checks.check_no_repeats(device, sampler, [draws])
+    check_independent(device, statistics.correlation(shares(sampler, draws)))
 
 
 @rule("random.stock", "stock_generator")
 @cases(grid(dtype=[BF16, FP32]), smoke=1)
 def test_stock_generator(device: Device, draw: Draw, dtype: torch.dtype) -> None:
     seed = draw.seed()
-    with stock_recipe(device):
+    with checks.stock_recipe(device):
         first, again, other = device.run(programs.stock_draws, [seed, seed, seed + 1], dtype)
     check_range(device, sampler_for("uniform_", dtype), first[0], "random.stock")
     check_same(again, first, "random.stock", "two stock generators with one seed: ")

@@ -9,17 +9,8 @@ import torch
 import markers
 from conformance.harness.catalogue import cases, rule
 from conformance.harness.device import Device
-from conformance.ops.generator import inputs, programs
-from conformance.ops.generator.checks import (
-    FILLS,
-    Stream,
-    check_distribution,
-    check_no_period,
-    check_no_repeats,
-    check_range,
-    check_that,
-    sampler_for,
-)
+from conformance.ops.generator import checks, inputs, programs
+from conformance.ops.generator.checks import FILLS, Stream, check_distribution, check_range, check_that, sampler_for
 from conformance.ops.generator.reference import cdf, distinct_values, limits
 from conformance.ops.judge import REPEATS, layout_rule
 from conformance.oracle import statistics
@@ -71,13 +62,13 @@ def test_low_bits(device: Device, draw: Draw, dtype: torch.dtype, params: tuple[
 @rule("random.resolution")
 @cases(grid(dtype=FP32, op=FILLS))
 def test_resolution(device: Device, draw: Draw, op: str, dtype: torch.dtype) -> None:
-    draws = Stream(device, sampler_for(op, dtype), draw.seed()).draw(1 << 20)
-    check_range(device, sampler_for(op, dtype), draws)
+    sampler = sampler_for(op, dtype)
+    draws = Stream(device, sampler, draw.seed()).draw(1 << 20)
+    check_range(device, sampler, draws)
     # A right generator has 23 bits or more, and the count varies by a few hundred.
     found, least = len(np.unique(draws.numpy())), distinct_values(1 << 20, 22)
-    device.check(
-        "random.resolution", found >= least, f"{found} distinct values in 2^20 draws; 22 bits give {least:.0f}"
-    )
+    message = f"{found} distinct values in 2^20 draws; 22 bits give {least:.0f}"
+    device.check("random.resolution", found >= least, message)
 
 
 @rule("random.resolution")
@@ -91,15 +82,13 @@ def test_tails(device: Device, draw: Draw, op: str, dtype: torch.dtype, millions
         "uniform_": [1e-6, 4e-6, 1.5e-5, 6e-5, 1 - 6e-5, 1 - 1.5e-5, 1 - 4e-6, 1 - 1e-6],
     }[op]
     low, high = max(e for e in x if e < 0.5), min(e for e in x if e > 0.5)
-    found = device.run(programs.outliers, Stream(device, sampler, draw.seed()).generator, sampler, millions, low, high)
+    generator = Stream(device, sampler, draw.seed()).generator
+    found = device.run(programs.outliers, generator, sampler, millions, low, high)
     check_range(device, sampler, found)
     total, chance = millions << 20, cdf(sampler, torch.tensor(x, dtype=torch.float64)).numpy()
     below = np.array([int((found < e).sum()) if e < 0.5 else total - int((found >= e).sum()) for e in x])
-    check_that(
-        device,
-        "random.resolution",
-        statistics.odd_interval(np.array(x), below, total, chance - 2**-23, chance + 2**-23),
-    )
+    odd = statistics.odd_interval(np.array(x), below, total, chance - 2**-23, chance + 2**-23)
+    check_that(device, "random.resolution", odd)
     if op == "exponential_":
         device.check("random.exponential-ends", found.isfinite().all() and found.all(), f"0 or inf in {total} draws")
     if op == "uniform_":
@@ -123,14 +112,14 @@ def test_shapes(device: Device, draw: Draw, op: str, dtype: torch.dtype) -> None
     generator, drawn = Stream(device, sampler, draw.seed()).generator, []
     for shape in [(), (0,), (3, 0), (64, 65), (2, 2, 8, 8, 8), (2, 3, 2, 3, 5, 32), *((n,) for n in edges(4097))]:
         filled, returned, _ = device.run(programs.fill_view, generator, sampler, shape, None)
-        device.check(
-            "random.in-place", returned, f"for the shape {list(shape)}, the call did not return what it filled"
-        )
+        message = f"for the shape {list(shape)}, the call did not return what it filled"
+        device.check("random.in-place", returned, message)
         drawn.append(filled.flatten())
     check_distribution(device, sampler, torch.cat(drawn))
-    check_no_repeats(device, sampler, [torch.cat(drawn)])
+    checks.check_no_repeats(device, sampler, [torch.cat(drawn)])
     # A ragged end is a small share of all draws, so it is judged by itself.
-    check_distribution(device, sampler, Stream(device, sampler, draw.seed()).draw(19, calls=256).view(-1, 19)[:, -3:])
+    rows = Stream(device, sampler, draw.seed()).draw(19, calls=256).view(-1, 19)
+    check_distribution(device, sampler, rows[:, -3:])
 
 
 @rule("layout.aligned")
@@ -143,7 +132,7 @@ def test_fill_view(device: Device, draw: Draw, op: str, dtype: torch.dtype, layo
     is_written = returned and filled.ge(limits(sampler)[0]).all()
     device.check(broken, is_written and guard_intact, "the call left part of the view unwritten, or wrote outside it")
     check_distribution(device, sampler, filled, broken)
-    check_no_repeats(device, sampler, [filled.flatten()])
+    checks.check_no_repeats(device, sampler, [filled.flatten()])
 
 
 @rule("random.independent")
@@ -155,7 +144,7 @@ def test_large(device: Device, draw: Draw, op: str, dtype: torch.dtype, mib: int
     sampler = sampler_for(op, dtype, params)
     draws = Stream(device, sampler, draw.seed()).draw(mib * markers.MiB // dtype.itemsize + 4099)
     check_range(device, sampler, draws)
-    check_no_period(device, draws)
+    checks.check_no_period(device, draws)
     check_distribution(device, sampler, draws[-(1 << 18) :])
     check_distribution(device, sampler, draws[:: len(draws) >> 18])
 
@@ -190,9 +179,8 @@ def test_multinomial(
         check_that(device, "random.distribution", found)
         # Narrow floats reach only every few classes of a large vocabulary.
         residues = np.arange(classes) % 4
-        check_that(
-            device, "random.distribution", statistics.odd_class(np.bincount(residues, counts), np.bincount(residues, p))
-        )
+        found = statistics.odd_class(np.bincount(residues, counts), np.bincount(residues, p))
+        check_that(device, "random.distribution", found)
 
 
 @rule("random.zero-class", "multinomial")
@@ -210,8 +198,7 @@ def test_zero_classes(device: Device, draw: Draw, classes: int, rows: int, calls
 
 def check_picks(device: Device, probs: torch.Tensor, picks: torch.Tensor) -> None:
     outside = picks[(picks < 0) | (picks >= probs.shape[1])].tolist()
-    device.check(
-        "random.zero-class", not outside, f"{len(outside)} picks are no class of {probs.shape[1]}: {outside[:5]}"
-    )
+    message = f"{len(outside)} picks are no class of {probs.shape[1]}: {outside[:5]}"
+    device.check("random.zero-class", not outside, message)
     dead = picks[probs[torch.arange(len(picks)) % max(1, len(probs)), picks] == 0].tolist()
     device.check("random.zero-class", not dead, f"{len(dead)} of {len(picks)} picks have probability 0: {dead[:5]}")

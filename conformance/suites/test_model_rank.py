@@ -15,7 +15,6 @@ from conformance.models import rank
 from conformance.models.decoder import inputs as decoder
 from conformance.models.decoder.judge import judge_sampling, judge_serving
 from conformance.models.plan import plan
-from conformance.models.rank import check_weights_fit, need_room, sizing
 from conformance.ops import activation, attention, matmul, norm, rope
 from conformance.ops.declaration import Call
 from conformance.ops.generator.checks import stock_recipe
@@ -44,7 +43,7 @@ def planned(test: Test) -> Test:
 @rule("model.fit")
 @planned
 def test_rank_memory(device: Device, weights: int, tp: int) -> None:
-    check_weights_fit(device, weights, tp)
+    rank.check_weights_fit(device, weights, tp)
 
 
 @rule("precision.bound", "rms_norm")
@@ -68,7 +67,7 @@ def test_rank_swiglu(device: Device, draw: Draw, dtype: torch.dtype, tokens: int
 @rule("precision.bound", "linear")
 @planned
 def test_rank_linear(device: Device, draw: Draw, dtype: torch.dtype, matrix: str, **shape: Any) -> None:
-    need_room(device, shape["k"] * shape["n"] * dtype.itemsize)
+    rank.need_room(device, shape["k"] * shape["n"] * dtype.itemsize)
     judge(device, rank.linear(draw, dtype, **shape))
 
 
@@ -76,7 +75,7 @@ def test_rank_linear(device: Device, draw: Draw, dtype: torch.dtype, matrix: str
 @planned
 def test_rank_scaled(device: Device, draw: Draw, dtype: torch.dtype, matrix: str, **shape: Any) -> None:
     # A device without an 8-bit matmul widens the weights first.
-    need_room(device, shape["k"] * shape["n"] * 2)
+    rank.need_room(device, shape["k"] * shape["n"] * 2)
     judge(device, rank.scaled(draw, dtype, **shape))
 
 
@@ -90,11 +89,12 @@ def test_rank_cast(device: Device, draw: Draw, dtype: torch.dtype, to: torch.dty
 @planned
 def test_rank_quantize(device: Device, draw: Draw, dtype: torch.dtype, to: torch.dtype, width: int) -> None:
     """Quantizing activations to int8 starts by widening them, which is all of it that a backend has a method for."""
-    judge(device, Call("cast", {"t": norm.inputs.typical(draw, dtype, tokens=33, width=width)["x"], "dtype": FP32}))
+    activations = norm.inputs.typical(draw, dtype, tokens=33, width=width)["x"]
+    judge(device, Call("cast", {"t": activations, "dtype": FP32}))
 
 
 def judge_attention(device: Device, make: Callable[..., Any], scale: float, **shape: Any) -> None:
-    need_room(device, 4 * max(shape["keys"]) * shape["heads"][1] * shape["head"] * shape["dtype"].itemsize)
+    rank.need_room(device, 4 * max(shape["keys"]) * shape["heads"][1] * shape["head"] * shape["dtype"].itemsize)
     call = make(**shape)
     # The other recipe sets a scale of its own, to make each key count.
     judge(device, call.given(scale=scale) if shape["recipe"] == "peaked" else call)
@@ -149,7 +149,7 @@ def test_rank_decoder(device: Device, draw: Draw, dtype: torch.dtype, **shape: A
 def test_rank_collectives(
     launcher: Launcher, draw: Draw, dtype: torch.dtype, world: int, width: int, logits: int
 ) -> None:
-    with sizing(launcher.observed):
+    with rank.sizing(launcher.observed):
         launcher.group_cards(world)
         if world > max(MOST_RANKS, len(launcher.cards)):
             raise Unsupported(f"the host runs at most {MOST_RANKS} ranks")

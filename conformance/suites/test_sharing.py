@@ -38,7 +38,8 @@ def test_side_by_side(launcher: Launcher, draw: Draw) -> None:
 @SHARED
 @cases([{"killed": "first"}, {"killed": "second"}], smoke=1)
 def test_neighbour_dies(launcher: Launcher, draw: Draw, killed: str) -> None:
-    victim, survivor = pair(launcher, "sharing.survive")[:: 1 if killed == "first" else -1]
+    first, second = pair(launcher, "sharing.survive")
+    victim, survivor = (first, second) if killed == "first" else (second, first)
     call = workload(launcher, draw)
     resident = survivor.keep(calling.PlacedCall, call)
     victim.run(calling.exercise, call)
@@ -57,9 +58,8 @@ def test_second_is_refused(launcher: Launcher, draw: Draw) -> None:
     resident = holder.keep(calling.PlacedCall, call)
     variables, index = launcher.installation.pinned(launcher.card)
     second = launcher.spawn(variables)
-    launcher.observed.notes["error"] = refusal(
-        launcher, second, index, "sharing.refuse", "a second process on an exclusive card"
-    )
+    error = refusal(launcher, second, index, "sharing.refuse", "a second process on an exclusive card")
+    launcher.observed.notes["error"] = error
     second.process.kill()
     with must_work("sharing.refuse", "after a second process was refused, the first failed"):
         check_result(call, holder.run(calling.resume, resident), "sharing.refuse", "the first process")
@@ -80,13 +80,11 @@ def test_budget(launcher: Launcher, draw: Draw, neighbour: str) -> None:
         "grows": lambda: first.allocate(sharing.SWING),
         "shrinks": lambda: (first.device.run(programs.free, spare), first.read()),
     }
-    launcher.observed.notes["budget"] = (
-        f"{sharing.BUDGET >> 20} MiB each, {sharing.BUDGET / launcher.traits.memory:.2%} of the card"
-    )
+    notes, share = launcher.observed.notes, sharing.BUDGET / launcher.traits.memory
+    notes["budget"] = f"{sharing.BUDGET >> 20} MiB each, {share:.2%} of the card"
     for method, cache in second.start(moves[neighbour]).items():
-        launcher.observed.notes[f"cache by {method}"] = f"{cache >> 20} MiB" + ", so the server would not start" * (
-            cache <= 0
-        )
+        outcome = "" if cache > 0 else ", so the server would not start"
+        notes[f"cache by {method}"] = f"{cache >> 20} MiB{outcome}"
     for device, who in zip(devices, WHO, strict=True):
         check_computes(launcher, device, draw, "sharing.compute", f"{who}, with both budgets spent")
 
@@ -98,7 +96,8 @@ def test_out_of_memory(launcher: Launcher, draw: Draw) -> None:
     """A host may promise more than it has, so there the request is beyond any address space."""
     devices, call = pair(launcher, "sharing.out-of-memory"), workload(launcher, draw)
     residents = [device.keep(calling.PlacedCall, call) for device in devices]
-    error = devices[1].run(programs.overreach, 1 << 60 if launcher.installation.is_host else 2 * launcher.traits.memory)
+    too_much = 1 << 60 if launcher.installation.is_host else 2 * launcher.traits.memory
+    error = devices[1].run(programs.overreach, too_much)
     if error is None:
         raise Unsupported("the allocator grants more than the card has, so it cannot run out without being filled")
     launcher.observed.notes["error"] = error[:300]
@@ -133,9 +132,8 @@ def test_shared_tensor(launcher: Launcher, draw: Draw) -> None:
         guest.run(programs.write, mapped, contents[2])
         guest.run(programs.free, mapped)
         guest.process.kill()
-        check_same(
-            owner.run(programs.read, original), contents[2], "sharing.ipc", "after the receiver wrote and died, "
-        )
+        left = owner.run(programs.read, original)
+        check_same(left, contents[2], "sharing.ipc", "after the receiver wrote and died, ")
     # A sender that is killed leaves its reference counts behind in /dev/shm.
     owner.run(programs.free, original)
     owner.process.exit(launcher.seconds)

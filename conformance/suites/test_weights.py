@@ -20,23 +20,22 @@ LOADED = [*FLOATS, torch.int8]
 FP8 = grid(dtype=[E4M3, E5M2])
 COPIED = [*FLOATS, E4M3, E5M2, torch.int8, torch.uint8, torch.int16, torch.int32, torch.int64]
 COPIED += [torch.float64, torch.bool]
+ODD_SHAPES = [(), (0,), (3, 0, 5), (1,), (7,), (1, 1, 3), (2, 3, 4, 5, 6, 7), (4194305,)]
+SIDES = ["device", "host"]
 VIA_FP16 = markers.dtype("float16")
 
 
 def check_loaded(device: Device, loaded: dict[str, Tensor]) -> None:
     check_same(loaded.pop("positions"), torch.arange(64).int(), "weights.dummy", "an integer buffer: ")
+    limits = programs.LOW, programs.HIGH
     for t in loaded.values():
         if t.dtype == torch.int8:
             check_distribution(device, sampler_for("random_", t.dtype, (-128, 128)), t, "weights.dummy")
         elif t.element_size() > 1:
-            check_distribution(
-                device, sampler_for("uniform_", t.dtype, (programs.LOW, programs.HIGH)), t, "weights.dummy"
-            )
+            check_distribution(device, sampler_for("uniform_", t.dtype, limits), t, "weights.dummy")
         else:
             # Nearly all of these round to zero, so only the draws that they came from can judge them.
-            source = Stream(
-                device, sampler_for("uniform_", programs.FP8_VIA, (programs.LOW, programs.HIGH)), programs.SEED
-            )
+            source = Stream(device, sampler_for("uniform_", programs.FP8_VIA, limits), programs.SEED)
             check_close(device.observed, t, cast(source.draw(*t.shape).view(t.shape), t.dtype), "weights.dummy")
 
 
@@ -104,36 +103,25 @@ def any_bits(draw: Draw, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     if dtype.itemsize == 2 and t.numel() >= 1 << 16:
         t.view(-1)[: 1 << 16] = torch.arange(-(1 << 15), 1 << 15).short().view(dtype)
     elif dtype.is_floating_point and dtype.itemsize > 2 and t.numel() >= 4:
-        t.view(-1)[:4] = torch.tensor(
-            [-0.0, torch.inf, -torch.inf, torch.finfo(dtype).smallest_normal / 8], dtype=dtype
-        )
+        subnormal = torch.finfo(dtype).smallest_normal / 8
+        t.view(-1)[:4] = torch.tensor([-0.0, torch.inf, -torch.inf, subnormal], dtype=dtype)
     return t
 
 
 @rule("copy.exact", "to_device", uses=["to_host"])
 @cases(grid(dtype=COPIED, shape=(257, 259)), smoke=2)
-@cases(
-    grid(
-        dtype=[BF16, FP32, torch.int8],
-        shape=[(), (0,), (3, 0, 5), (1,), (7,), (1, 1, 3), (2, 3, 4, 5, 6, 7), (4194305,)],
-    )
-)
-@cases(
-    grid(
-        dtype=[BF16, FP16, FP32, torch.int8], shape=(6, 10, 24), side=["device", "host"], layout=["transposed", "rows"]
-    )
-)
-@cases(grid(dtype=BF16, shape=(4, 6, 10, 24), side=["device", "host"], layout=["permuted", "columns", "steps"]))
-@cases(
-    grid(dtype=BF16, shape=(24, 24), side=["device", "host"], layout=["transposed", "offset", "unaligned", "expanded"])
-)
+@cases(grid(dtype=[BF16, FP32, torch.int8], shape=ODD_SHAPES))
+@cases(grid(dtype=[BF16, FP16, FP32, torch.int8], shape=(6, 10, 24), side=SIDES, layout=["transposed", "rows"]))
+@cases(grid(dtype=BF16, shape=(4, 6, 10, 24), side=SIDES, layout=["permuted", "columns", "steps"]))
+@cases(grid(dtype=BF16, shape=(24, 24), side=SIDES, layout=["transposed", "offset", "unaligned", "expanded"]))
 @cases(grid(dtype=BF16, shape=(16387, 8193)), markers.memory(markers.GiB))
 @cases(grid(dtype=torch.int8, shape=(65537, 65537)), markers.memory(17 * markers.GiB), depth="full")
 def test_copy(
     device: Device, draw: Draw, dtype: torch.dtype, shape: tuple[int, ...], side: str = "", layout: Any = None
 ) -> None:
     t = any_bits(draw, shape, dtype)
-    t = t[:1].expand(shape) if layout == "expanded" else t
+    if layout == "expanded":
+        t = t[:1].expand(shape)
     back = device.run(programs.round_trip, t, layout, side)
     check_same(back, t, "copy.exact", "after a copy to the device and back: ")
 

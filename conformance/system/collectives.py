@@ -16,6 +16,7 @@ from conformance.oracle.rounding import Expected, Part, chunks, roundoff, underf
 from conformance.oracle.tensors import dense, same_bits
 
 LAYERS = 32
+IN_PLACE = ("all_reduce", "broadcast")
 
 
 def exchange(ranks: list[Device], what: str, op: str, inputs: list[Tensor], *args: int) -> list[Tensor]:
@@ -30,19 +31,20 @@ def judge_all(launcher: Launcher, ranks: list[Device], draw: Draw, dtype: torch.
     world = len(ranks)
     shape = world * rows, width
     what = f"{list(shape)} {dtype_name(dtype)}"
-    terms = [
-        draw.signed(shape, dtype) if dtype.is_floating_point else draw.integers(shape, 2**31 // world).to(dtype)
-        for _ in ranks
-    ]
+    if dtype.is_floating_point:
+        terms = [draw.signed(shape, dtype) for _ in ranks]
+    else:
+        terms = [draw.integers(shape, 2**31 // world).to(dtype) for _ in ranks]
 
     def place(op: str, rank: int) -> str:
         return f"in {op} of {what}, on rank {rank} of {world}, "
 
     sums = exchange(ranks, what, "all_reduce", terms)
     for rank, got in enumerate(sums):
-        if not rank or not same_bits(got, sums[0]):
-            check_close(launcher.observed, got, total(terms), "collectives.sum", place("all_reduce", rank))
-            launcher.check("collectives.agree", not rank, f"{place('all_reduce', rank)}the bits differ from rank 0's")
+        if rank == 0 or not same_bits(got, sums[0]):
+            where = place("all_reduce", rank)
+            check_close(launcher.observed, got, total(terms), "collectives.sum", where)
+            launcher.check("collectives.agree", rank == 0, f"{where}the bits differ from rank 0's")
     for rank, got in enumerate(exchange(ranks, what, "reduce_scatter", terms)):
         expected = total([t.chunk(world)[rank] for t in terms])
         check_close(launcher.observed, got, expected, "collectives.sum", place("reduce_scatter", rank))
@@ -50,7 +52,8 @@ def judge_all(launcher: Launcher, ranks: list[Device], draw: Draw, dtype: torch.
     for rank, got in enumerate(exchange(ranks, what, "all_gather", list(whole.chunk(world)))):
         check_same(got, whole, "collectives.copy", place("all_gather", rank))
     # Every rank is the source once, unless the tensor is large.
-    for source in range(world) if whole.numel() < 1 << 18 else [world - 1]:
+    sources = range(world) if whole.numel() < 1 << 18 else [world - 1]
+    for source in sources:
         inputs = [whole if rank == source else t for rank, t in enumerate(terms)]
         for rank, got in enumerate(exchange(ranks, what, "broadcast", inputs, source)):
             check_same(got, whole, "collectives.copy", place(f"broadcast from rank {source}", rank))
@@ -65,9 +68,6 @@ def judge_order(ranks: list[Device], draw: Draw, dtype: torch.dtype) -> None:
     for rank, got in enumerate(together(ranks, relay, [(state, mixer, LAYERS) for mixer in mixers])):
         context = f"after {LAYERS} matmuls and all-reduces, on rank {rank} of {world}, "
         check_same(got, state.roll(LAYERS, 1), "collectives.order", context)
-
-
-IN_PLACE = ("all_reduce", "broadcast")
 
 
 def take_part(backend: Watched, op: str, t: Tensor, *args: int) -> tuple[Tensor, bool]:
@@ -103,8 +103,9 @@ def total(terms: Sequence[Tensor]) -> Expected:
     magnitudes. Each term and each partial sum may also underflow. Integers are exact.
     """
     dtype, count, size = terms[0].dtype, len(terms), terms[0].numel()
-    relative = (1 + roundoff(dtype)) ** (count - 1) - 1 if dtype.is_floating_point else 0.0
-    tiny = 2 * count * underflow(dtype) if dtype.is_floating_point else 0.0
+    relative = tiny = 0.0
+    if dtype.is_floating_point:
+        relative, tiny = (1 + roundoff(dtype)) ** (count - 1) - 1, 2 * count * underflow(dtype)
 
     def part(where: slice) -> Part:
         block = torch.stack([t.reshape(-1)[where] for t in terms]).double()

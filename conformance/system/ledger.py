@@ -12,7 +12,7 @@ import subprocess
 import sys
 import uuid
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import msgspec
@@ -47,7 +47,8 @@ def is_volatile() -> bool:
     """Whether the ledger's folder is in memory, where a power loss would take it along."""
     place = directory().resolve()
     mounts = {Path(mount.mountpoint): mount.fstype for mount in psutil.disk_partitions(all=True)}
-    return next((mounts[path] for path in (place, *place.parents) if path in mounts), "") in ("tmpfs", "ramfs")
+    nearest = next((mounts[path] for path in (place, *place.parents) if path in mounts), "")
+    return nearest in ("tmpfs", "ramfs")
 
 
 def boot(device_type: str) -> str:
@@ -91,14 +92,15 @@ def findings(device_type: str | None = None) -> list[Finding]:
     return found
 
 
+@dataclass
 class Ledger:
-    def __init__(self, path: Path, device_type: str, simulated: bool) -> None:
-        self.path, self.device_type, self.simulated = path, device_type, simulated
+    path: Path
+    device_type: str
+    simulated: bool
 
     @contextlib.contextmanager
     def step(self, description: str) -> Iterator[None]:
-        now = store.now()
-        entry = Entry(self.device_type, self.simulated, boot(self.device_type), now, description)
+        entry = Entry(self.device_type, self.simulated, boot(self.device_type), store.now(), description)
         store.write(self.path, msgspec.json.encode(entry), sync=True)
         try:
             yield

@@ -15,7 +15,7 @@ from conformance.ops.declaration import Call
 from conformance.oracle.draw import Draw
 from conformance.oracle.rules import Observations, Violation
 from conformance.oracle.tensors import same_bits
-from conformance.system import ledger, ramp
+from conformance.system import ledger, programs, ramp
 from conformance.system.health import check_result, narrow_dtype
 from conformance.system.ramp import DECODE_TOKENS, Budget, Step, draw_of, group_sizes, steps
 
@@ -46,19 +46,21 @@ def end(ranks: list[Device]) -> None:
 class Ramp:
     def __init__(self, launcher: Launcher, draw: Draw, watts: float, seconds: float) -> None:
         self.launcher, self.seconds, self.notes = launcher, seconds, launcher.observed.notes
+        self.installation = launcher.installation
         # The supplies feed every card of the host, not only those of this run.
-        self.cards, self.monitor = launcher.installation.visible, launcher.spawn()
+        self.cards, self.monitor = self.installation.visible, launcher.spawn()
         start = time.monotonic()
         self.budget = Budget(watts, self.sample())
         # The forecasts rest on the steady steps, so each must outlast the sensor's mean and then a whole sample.
-        self.steady_seconds = (
-            0.0 if launcher.installation.simulated else SENSOR_SECONDS + 2 * (time.monotonic() - start)
-        )
-        if not launcher.installation.simulated and ledger.is_volatile():
+        self.steady_seconds = SENSOR_SECONDS + 2 * (time.monotonic() - start)
+        width, dtype = WIDTH, narrow_dtype(launcher)
+        if self.installation.simulated:
+            self.steady_seconds, width = 0.0, SIMULATED_WIDTH
+        elif ledger.is_volatile():
             raise HostFault(f"{ledger.directory()} would not survive a power loss: set CONFORMANCE_STATE_DIR to a disk")
-        width, dtype = SIMULATED_WIDTH if launcher.installation.simulated else WIDTH, narrow_dtype(launcher)
         # Dense random operands, since zeros switch few transistors and draw little.
-        x, weight = draw.normal((DECODE_TOKENS, width), dtype), draw.normal((width, width), dtype, width**-0.5)
+        x = draw.normal((DECODE_TOKENS, width), dtype)
+        weight = draw.normal((width, width), dtype, width**-0.5)
         self.call = Call("linear", {"x": x, "weight": weight})
         self.right: list[Tensor] = []
         self.last, self.peak, self.climbed = self.budget.idle, 0.0, 0
@@ -70,7 +72,7 @@ class Ramp:
         return readings
 
     def climb(self, frequencies: tuple[float, ...]) -> None:
-        with ledger.opened(self.launcher.installation.device_type, self.launcher.installation.simulated) as book:
+        with ledger.opened(self.installation.device_type, self.installation.simulated) as book:
             for size in group_sizes(len(self.launcher.cards)):
                 active = [self.cards.index(card) for card in self.launcher.group_cards(size)]
                 ranks: list[Device] = []
@@ -79,7 +81,7 @@ class Ramp:
                         return self.stop(f"before {step}, which could draw {forecast:.0f} W")
                     if not ranks:
                         ranks = self.launcher.open_group(size, loose=True)
-                        layers = [rank.keep(ramp.Layer, *self.call.args.values()) for rank in ranks]
+                        layers = [rank.keep(programs.place, *self.call.args.values()) for rank in ranks]
                     with book.step(f"{step}, forecast to draw up to {forecast:.0f} W"):
                         samples = self.take(step, ranks, layers)
                     self.climbed += 1
@@ -99,9 +101,10 @@ class Ramp:
 
     def watch(self, ranks: list[Device], seconds: float) -> list[list[Reading]]:
         """Samples until a rank answers, or up to the first that is over the budget."""
+        connections = [rank.process.wire.connection for rank in ranks]
         deadline, samples = time.monotonic() + seconds, [self.sample()]
         while draw_of(samples[-1]) <= self.budget.watts and time.monotonic() < deadline:
-            done = select.select([rank.process.wire.connection for rank in ranks], [], [], SAMPLE_SECONDS)[0]
+            done, _, _ = select.select(connections, [], [], SAMPLE_SECONDS)
             samples.append(self.sample())
             if done:
                 break
@@ -121,13 +124,14 @@ class Ramp:
             end(ranks)
             if isinstance(ending, DeviceFault):
                 # Only the simulator's host can go down and leave this process to tell of it.
-                check_history(self.launcher.installation, self.launcher.observed, "power.supply")
+                check_history(self.installation, self.launcher.observed, "power.supply")
                 ending.args = (f"under {step}: {ending}",)
             raise
-        for number, result in ((number, t) for number, group in enumerate(results) for t in group):
-            if not any(same_bits(result, known) for known in self.right):
-                check_result(self.call, {"out": result}, "power.results", f"rank {number} under {step}")
-                self.right.append(result)
+        for number, outputs in enumerate(results):
+            for out in outputs:
+                if not any(same_bits(out, known) for known in self.right):
+                    check_result(self.call, {"out": out}, "power.results", f"rank {number} under {step}")
+                    self.right.append(out)
         return samples
 
     def check_counters(self, step: Step, samples: list[list[Reading]]) -> None:

@@ -57,11 +57,13 @@ def overreach(backend: Watched, size: int) -> str | None:
 
 def short_path(folder: str) -> str:
     """Another name for a folder, valid while this process lives, that leaves room for a socket's 107 bytes."""
-    return f"/proc/{os.getpid()}/fd/{os.open(folder, os.O_RDONLY)}" if os.path.isdir("/proc/self/fd") else folder
+    if not os.path.isdir("/proc/self/fd"):
+        return folder
+    return f"/proc/{os.getpid()}/fd/{os.open(folder, os.O_RDONLY)}"
 
 
-def place(backend: Watched, t: Tensor) -> list[Tensor]:
-    return [backend.to_device(t)]
+def place(backend: Watched, *tensors: Tensor) -> list[Tensor]:
+    return [backend.to_device(t) for t in tensors]
 
 
 def share(backend: Watched, allocation: list[Tensor], scratch: str) -> bytes:

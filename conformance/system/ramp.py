@@ -11,12 +11,15 @@ from torch import Tensor
 from backends.spec import Card, Reading
 from conformance.device.placing import fetch
 from conformance.device.watched import Watched
+from reports.text import plural
 
 #: Tokens in a prefill: from a matmul that memory limits to one that saturates any card.
 LOADS = (256, 1024, 8192)
 DECODE_TOKENS = 8
 #: Taken for the limit of a card that reports none.
 ASSUMED_LIMIT = 1000.0
+#: Results that differ from their pattern and are sent to be judged, in one step.
+SUSPECTS = 4
 
 
 @dataclass(frozen=True)
@@ -27,7 +30,7 @@ class Step:
 
     def __str__(self) -> str:
         pattern = f"in bursts at {self.hertz:g} Hz" if self.hertz else "held steady"
-        return f"{self.cards} card{'s' * (self.cards > 1)}, prefills of {self.tokens} tokens {pattern}"
+        return f"{plural(self.cards, 'card')}, prefills of {self.tokens} tokens {pattern}"
 
 
 def group_sizes(cards: int) -> list[int]:
@@ -54,35 +57,30 @@ class Budget:
 
     def forecast(self, step: Step, active: list[int]) -> float:
         """A load that has not been measured yet may take a card to its limit."""
-        return sum(
-            self.peaks.get(step.tokens, reading.limit_watts or ASSUMED_LIMIT) if index in active else reading.watts or 0
-            for index, reading in enumerate(self.idle)
-        )
+        draws = [reading.watts or 0 for reading in self.idle]
+        for index in active:
+            draws[index] = self.peaks.get(step.tokens, self.idle[index].limit_watts or ASSUMED_LIMIT)
+        return sum(draws)
 
     def learn(self, step: Step, active: list[int], samples: list[list[Reading]]) -> None:
         seen = (sample[index].watts or 0.0 for sample in samples for index in active)
         self.peaks[step.tokens] = max(self.peaks.get(step.tokens, 0.0), *seen)
 
 
-#: Results that differ from their pattern and are sent to be judged, in one step.
-SUSPECTS = 4
+def bursts(backend: Watched, layer: list[Tensor], step: Step, seconds: float) -> list[Tensor]:
+    """Tokens repeat the layer's few rows, so the reference of those judges every element of a result.
 
-
-class Layer:
-    """A weight, and tokens that repeat a few rows: the reference of those then judges every element of a result."""
-
-    def __init__(self, backend: Watched, rows: Tensor, weight: Tensor) -> None:
-        self.rows, self.weight = backend.to_device(rows), backend.to_device(weight)
-
-
-def bursts(backend: Watched, layer: Layer, step: Step, seconds: float) -> list[Tensor]:
-    """Gives the first rows of each kind of result, and rows from the end of any phase that differ from those."""
-    raw, period = backend.raw, len(layer.rows)
-    inputs = [layer.rows.repeat(step.tokens // period, 1), layer.rows[:DECODE_TOKENS]]
+    Gives the first rows of each kind of result, and rows from the end of any phase that differ from those.
+    """
+    rows, weight = layer
+    raw, period = backend.raw, len(rows)
+    inputs = [rows.repeat(step.tokens // period, 1), rows[:DECODE_TOKENS]]
     patterns: dict[int, Tensor] = {}
     results: list[Tensor] = []
     signal = backend.to_device(torch.zeros(1024))
-    phases = 2 * math.ceil(seconds * step.hertz) or 1
+    phases, phase_seconds = 1, seconds
+    if step.hertz:
+        phases, phase_seconds = 2 * math.ceil(seconds * step.hertz), 0.5 / step.hertz
 
     def meet() -> None:
         if step.cards > 1:
@@ -90,21 +88,24 @@ def bursts(backend: Watched, layer: Layer, step: Step, seconds: float) -> list[T
 
     # A first call may compile for seconds, which must not use up the step.
     for x in reversed(inputs):
-        backend.linear(x, layer.weight)
+        backend.linear(x, weight)
     meet()
     start = time.monotonic()
     for phase in range(phases):
-        kind, end = phase % 2, start + (phase + 1) * (0.5 / step.hertz if step.hertz else seconds)
+        kind, end = phase % 2, start + (phase + 1) * phase_seconds
         out = None
         while out is None or time.monotonic() < end:
-            out = raw.linear(inputs[kind], layer.weight)
+            out = raw.linear(inputs[kind], weight)
             raw.synchronize()
         blocks = out.view(-1, period, out.shape[-1])
         if kind not in patterns:
             patterns[kind] = blocks[0].clone()
             results.append(fetch(backend, patterns[kind]))
-        if len(results) < 2 + SUSPECTS and bool((differs := (blocks != patterns[kind]).flatten(1).any(1)).any()):
-            results.append(fetch(backend, blocks[int(fetch(backend, differs).nonzero()[0])]))
+        if len(results) < 2 + SUSPECTS:
+            differs = (blocks != patterns[kind]).flatten(1).any(1)
+            if differs.any():
+                first = int(fetch(backend, differs).nonzero()[0])
+                results.append(fetch(backend, blocks[first]))
         # As in tensor parallelism, a collective is what keeps the cards in step.
         meet()
     return results

@@ -28,8 +28,7 @@ class Instance:
         self.idle = self.read().own
 
     def read(self) -> Memory:
-        reading: Memory = self.device.run(programs.memory)
-        return reading
+        return self.device.run(programs.memory)
 
     def allocate(self, size: int) -> Handle:
         return self.device.keep(programs.allocate, size)
@@ -83,10 +82,11 @@ def kill_a_holder(launcher: Launcher, watcher: Device, seconds: float) -> int | 
     while missing[-1] > LOST / 4 and time.monotonic() < deadline:
         time.sleep(0.05)
         missing.append(start - free(watcher))
-    late = missing[len(missing) // 2 :]
+    taken, late = high - low, missing[len(missing) // 2 :]
     if missing[-1] <= LOST / 4:
-        return 0 if high - low > LOST * 3 / 4 else None
-    return missing[-1] if abs(high - low - LOST) < SLACK and max(late) - min(late) < SLACK else None
+        return 0 if taken > LOST * 3 / 4 else None
+    at_rest = max(late) - min(late) < SLACK
+    return missing[-1] if at_rest and abs(taken - LOST) < SLACK else None
 
 
 def judge_return(launcher: Launcher, watcher: Device) -> None:
@@ -97,10 +97,11 @@ def judge_return(launcher: Launcher, watcher: Device) -> None:
         lost = kill_a_holder(launcher, watcher, seconds)
         if lost == 0:
             return
-        leaks = [*(known for known in leaks if abs(known - lost) < SLACK), lost] if lost else []
+        if lost is None:
+            leaks = []
+            continue
+        leaks = [known for known in leaks if abs(known - lost) < SLACK] + [lost]
         if len(leaks) == LEAKS:
-            message = (
-                f"{seconds:g} s after a holder of {LOST >> 20} MiB was killed, {leaks[-1] >> 20} MiB were not back"
-            )
-            raise Violation("sharing.return", f"{message}, and so {LEAKS} times running")
+            when = f"{seconds:g} s after a holder of {LOST >> 20} MiB was killed"
+            raise Violation("sharing.return", f"{when}, {lost >> 20} MiB were not back, and so {LEAKS} times running")
     raise Unsupported("the card's free memory does not follow what its processes take: stop the other programs on it")

@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from conformance.commands.cluster import runner
+from conformance.commands.cluster import nodes
 from conformance.harness import supervisor
 from conformance.system.workers import PRIVATE_RAY
 from reports import store
@@ -134,7 +134,7 @@ def test_what_had_finished_is_kept_and_the_rest_is_not_run(cli, cluster, living,
         until(lambda: any(b'"passed"' in path.read_bytes() for path in out.glob("nodes/*/journal.jsonl")))
         until(lambda: send("free 0") == "1.0")
         assert living(supervisor.__name__)
-        assert living(runner.__name__)
+        assert living(nodes.__name__)
         send("kill 1") if "lost" in ending else os.killpg(process.pid, signal.SIGINT)
         output = process.communicate(timeout=300)
     assert process.returncode == 3, output
@@ -143,7 +143,7 @@ def test_what_had_finished_is_kept_and_the_rest_is_not_run(cli, cluster, living,
     assert {case.status for case in runs[2].cases} >= {"passed", "not-run"}
     assert all(ending in case.message for case in runs[2].cases if case.status == "not-run")
     assert (out / "matrix.html").exists()
-    until(lambda: not living(supervisor.__name__) and not living(runner.__name__))
+    until(lambda: not living(supervisor.__name__) and not living(nodes.__name__))
 
 
 @pytest.mark.parametrize("address", ["local", "", "127.0.0.1", "http://127.0.0.1:1", "127.0.0.1:port"])

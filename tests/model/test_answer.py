@@ -5,8 +5,8 @@ import pytest
 
 from conformance.models.answer import TOO_SMALL, add_answers
 from conformance.models.config import parse
+from conformance.models.families import FP8, PRESETS, W8A8
 from conformance.models.plan import plan
-from conformance.models.presets import FP8, PRESETS, W8A8
 from reports.outcome import exit_status
 from reports.record import BackendInfo, Case, Run, Settings, Stack
 from tests.model.configs import GEMMA3, LLAMA, TINY

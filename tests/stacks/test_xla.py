@@ -17,6 +17,7 @@ MUST_FIND = {
     ("stock_generator", "random.stock"),
     ("swiglu", "precision.float32"),
     ("swiglu", "range.serving"),
+    ("swiglu", "precision.bound"),
     ("to_device", "copy.exact"),
     ("linear", "precision.bound"),
     ("cast", "precision.float32"),
@@ -38,6 +39,7 @@ def test_the_suite_finds_the_known_defects_and_no_others(cli):
     assert [run.status for run in runs] == [1, 1]
     assert {case.status for case in cases} == {"passed", "degraded", "failed", "unsupported"}
     assert MUST_FIND <= found <= MUST_FIND | MAY_FIND
+    assert {case.dtype for case in cases if case.op in ("swiglu", "linear") and case.status == "failed"} == {"float16"}
 
 
 MANY_SHAPES = """

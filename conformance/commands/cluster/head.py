@@ -10,11 +10,10 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from conformance.commands.cluster.nodes import BACKENDS, Node, find_nodes
-from conformance.commands.cluster.runner import POLL_SECONDS, Runner
+from conformance.commands.cluster.nodes import BACKENDS, POLL_SECONDS, Node, Runner, find_nodes
 from conformance.harness import provenance
 from conformance.harness.options import Options
-from reports import journal, views
+from reports import views
 from reports.merge import merge
 from reports.outcome import Exit, UsageError
 from reports.text import line, plural
@@ -47,18 +46,11 @@ def connect(address: str) -> Any:
 def launch(ray: Any, node: Node, extra: list[str]) -> Any:
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-    node.directory.mkdir(parents=True)
-    (node.directory / journal.JOURNAL).touch()
-    node.actor = (
-        ray.remote(Runner)
-        .options(
-            num_cpus=0,
-            num_gpus=node.cards.get("GPU", 0),
-            resources={kind: count for kind, count in node.cards.items() if kind != "GPU"},
-            scheduling_strategy=NodeAffinitySchedulingStrategy(node.id, soft=False),
-        )
-        .remote()
-    )
+    node.extend_journal()
+    custom = {kind: count for kind, count in node.cards.items() if kind != "GPU"}
+    needs = {"num_cpus": 0, "num_gpus": node.cards.get("GPU", 0), "resources": custom}
+    there = NodeAffinitySchedulingStrategy(node.id, soft=False)
+    node.actor = ray.remote(Runner).options(**needs, scheduling_strategy=there).remote()
     cards = ", ".join(f"{count} {kind}" for kind, count in node.cards.items())
     print(line(f"{node.name}: reserving {cards} for {', '.join(node.options.backend)}", 1000), flush=True)
     return node.actor.start.remote([*node.options.words(), "--", *extra])
@@ -75,8 +67,7 @@ def follow(ray: Any, pending: dict[Any, Node], wait: float) -> None:
             except ray.exceptions.RayError as error:
                 news, ending = b"", f"the node was lost: {error}"
             node.started = True
-            with (node.directory / journal.JOURNAL).open("ab") as file:
-                file.write(news)
+            node.extend_journal(news)
             if ending is None:
                 pending[node.actor.poll.remote()] = node
             else:
@@ -108,8 +99,6 @@ def run(address: str, wait: float, options: Options, extra: list[str]) -> Exit:
         ray.shutdown()
     for node in nodes:
         if node.status is None:
-            node.directory.mkdir(parents=True, exist_ok=True)
-            (node.directory / journal.JOURNAL).touch()
             node.conclude(ending)
     merged = merge(node.directory for node in nodes)
     views.write_matrix(merged, out)

@@ -1,22 +1,29 @@
-"""Which nodes take part, and the run directory of each."""
+"""Which nodes take part, and the run on each."""
 
+import contextlib
 import os
 import re
+import shutil
+import subprocess
+import tempfile
 import uuid
 from collections import Counter
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from conformance.harness.options import Options
-from conformance.harness.runtime import NO_PLUGINS
+from conformance.harness.runtime import DIE_WITH_PARENT, NO_PLUGINS, python_command
 from reports import journal, store, terminal, views
-from reports.outcome import Exit, exit_status
+from reports.outcome import Exit, UsageError, exit_status
 from reports.record import Run, Stack
 from reports.text import line
 
 #: Ray's name for each kind of card, and the backend that serves it. SIM is a custom resource.
 BACKENDS = {"GPU": "cuda", "HPU": "hpu", "NPU": "npu", "SIM": "sim"}
+POLL_SECONDS = 0.5
 
 
 @dataclass
@@ -29,6 +36,11 @@ class Node:
     actor: Any = None
     started: bool = False
     status: Exit | None = None
+
+    def extend_journal(self, news: bytes = b"") -> None:
+        self.directory.mkdir(parents=True, exist_ok=True)
+        with (self.directory / journal.JOURNAL).open("ab") as file:
+            file.write(news)
 
     def blank(self) -> Run:
         """For a node that never listed its cases: those that this machine lists."""
@@ -46,6 +58,7 @@ class Node:
 
     def conclude(self, cause: str) -> None:
         """Write the node's run directory. `cause` is for the cases that have no result."""
+        self.extend_journal()
         run = journal.replay(self.directory)
         if run is None or not (run.cases or run.finished):
             run = self.blank()
@@ -81,3 +94,40 @@ def find_nodes(listed: list[dict[str, Any]], options: Options, out: Path) -> lis
             wanted = replace(options, backend=backends, require=True, out=None)
             nodes.append(Node(node["NodeID"], name, cards, wanted, out / "nodes" / name))
     return nodes
+
+
+class Runner:
+    """The actor on one node. It holds the node's cards in Ray's books while the one-host run uses them."""
+
+    def start(self, words: list[str]) -> None:
+        self.folder, self.sent = Path(tempfile.mkdtemp(prefix="conformance-node-")), 0
+        command = python_command(__name__, "run", "--out", str(self.folder / "run"), *words)
+        env = os.environ | {DIE_WITH_PARENT: "1"}
+        with (self.folder / "output").open("wb") as log:
+            self.process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=env)
+
+    def poll(self) -> tuple[bytes, str | None]:
+        """What the journal has gained and, once the run has ended, its last words."""
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.process.wait(POLL_SECONDS)
+        if self.process.returncode is None:
+            with contextlib.suppress(FileNotFoundError), (self.folder / "run" / journal.JOURNAL).open("rb") as file:
+                file.seek(self.sent)
+                unread = file.read()
+                news = unread[: unread.rfind(b"\n") + 1]  # Whole lines only.
+                self.sent += len(news)
+                return news, None
+            return b"", None
+        news = b""
+        with contextlib.suppress(UsageError):
+            news = msgspec.json.encode(journal.Line(run=store.load(self.folder / "run"))) + b"\n"
+        last = (self.folder / "output").read_text(errors="replace").strip().rpartition("\n")[2]
+        shutil.rmtree(self.folder, ignore_errors=True)
+        return news, f"the run on the node ended with status {self.process.returncode}: {last}"
+
+
+def main() -> None:
+    """The command, on a node."""
+    from conformance import cli
+
+    raise SystemExit(cli.main())

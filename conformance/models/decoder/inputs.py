@@ -1,5 +1,6 @@
 """A small decoder's shape, and a ragged batch as an engine schedules it."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -93,10 +94,13 @@ def parameters(shape: Shape, world: int) -> dict[str, Parameter]:
 
 def joined(shape: Shape, shares: list[Weights]) -> Weights:
     """The whole model that the ranks' shares make."""
+    if len(shares) == 1:
+        return shares[0]
     whole = dict(shares[0])
-    for name, parameter in parameters(shape, len(shares)).items() if len(shares) > 1 else ():
+    for name, parameter in parameters(shape, len(shares)).items():
         if (axis := parameter.axis) is not None:
-            parts = [share[name].split(list(parameter.fused or [parameter.shape[axis]]), axis) for share in shares]
+            sizes = list(parameter.fused or [parameter.shape[axis]])
+            parts = [share[name].split(sizes, axis) for share in shares]
             whole[name] = torch.cat([piece for pieces in zip(*parts, strict=True) for piece in pieces], axis)
     return whole
 
@@ -121,8 +125,9 @@ class Job:
         """What a rank holds besides its weights, before the first step."""
         shape = self.shape.share(world)
         cache = torch.full((self.blocks, BLOCK, shape.heads[1], shape.head), STALE, dtype=shape.dtype)
-        tables = dict(zip(("cos", "sin"), shape.tables(max(map(len, self.sequences))), strict=True))
-        return tables | {f"{number}.{name}_cache": cache for number in range(shape.layers) for name in "kv"}
+        cos, sin = shape.tables(max(map(len, self.sequences)))
+        caches = {f"{layer}.{name}_cache": cache for layer in range(shape.layers) for name in "kv"}
+        return {"cos": cos, "sin": sin} | caches
 
 
 def schedule(draw: Draw, shape: Shape, sequences: list[Tensor]) -> Job:
@@ -131,23 +136,27 @@ def schedule(draw: Draw, shape: Shape, sequences: list[Tensor]) -> Job:
     The tokens to decode are given, not sampled, so that both ways and the reference see the same ones.
     """
     lengths = torch.tensor([len(tokens) for tokens in sequences])
-    starts, width = lengths.cumsum(0) - lengths, -(-int(lengths.max()) // BLOCK)
+    starts, width = lengths.cumsum(0) - lengths, math.ceil(int(lengths.max()) / BLOCK)
     # Block 0 stays unused, as engines keep it for padding.
     table = 1 + draw.permutation(len(lengths) * width).view(-1, width)
 
     def places(first: Tensor, last: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         owner = torch.arange(len(lengths)).repeat_interleave(last - first)
         position = torch.cat([torch.arange(a, b) for a, b in zip(first.tolist(), last.tolist(), strict=True)])
-        return starts[owner] + position, position, (table[owner, position // BLOCK] * BLOCK + position % BLOCK).int()
+        slots = table[owner, position // BLOCK] * BLOCK + position % BLOCK
+        return starts[owner] + position, position, slots.int()
 
     def step(name: str, first: Tensor, last: Tensor) -> Step:
         rows, positions, slots = places(first, last)
         inputs = {"tokens": torch.cat(sequences)[rows].int(), "positions": positions}
-        inputs |= {} if last is lengths else {"slots": slots}
+        if last is not lengths:  # The one-shot prefill uses no cache.
+            inputs["slots"] = slots
         if name.startswith("decode"):
             return Step(name, rows, inputs | {"block_table": table.int(), "seq_lens": last.int()})
         inputs |= {"cu_seqlens_q": totals((last - first).tolist()), "cu_seqlens_k": totals(last.tolist())}
-        return Step(name, rows, inputs | ({"context": places(0 * first, last)[2]} if first.any() else {}))
+        if first.any():
+            _, _, inputs["context"] = places(0 * first, last)
+        return Step(name, rows, inputs)
 
     prompts = lengths - DECODED
     steps = [

@@ -65,10 +65,12 @@ def judge_decoder(ranks: list[Device], draw: Draw, job: Job, handles: list[Handl
     """For ranks that hold their weights. Gives the logits of the chunks and decode steps."""
     observed, world = ranks[0].observed, len(ranks)
 
-    def serve(mode: str) -> list[Served]:
+    def serve(mode: programs.Mode) -> list[Served]:
         each = [(handle, job, world, mode) for handle in handles]
         with blaming(observed):
-            return together(ranks, programs.serve, each) if world > 1 else [ranks[0].run(programs.serve, *each[0])]
+            if world == 1:
+                return [ranks[0].run(programs.serve, *each[0])]
+            return together(ranks, programs.serve, each)
 
     shares = [rank.run(programs.download, handle) for rank, handle in zip(ranks, handles, strict=True)]
     stepwise = serve("stepwise")
@@ -109,7 +111,8 @@ def judge_sampling(device: Device, draw: Draw, logits: Tensor) -> None:
     """Top-k sampling: each pick is one of the k, and the same seed picks it again."""
     top = logits.float().topk(min(TOP_K, logits.shape[1]))
     probs = torch.zeros(logits.shape).scatter_(1, top.indices, top.values.softmax(1))
-    stream = Stream(device, sampler_for("multinomial"), seed := draw.seed())
+    seed = draw.seed()
+    stream = Stream(device, sampler_for("multinomial"), seed)
     picks = device.run(choose, stream.generator, probs)
     wrong = int((picks[:, None] != top.indices).all(1).sum())
     device.check("random.zero-class", not wrong, f"{wrong} of {len(picks)} sampled tokens are outside the top {TOP_K}")

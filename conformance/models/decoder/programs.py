@@ -9,7 +9,7 @@ from torch import Tensor
 
 from conformance.device.placing import fetch
 from conformance.device.watched import Watched
-from conformance.models.decoder.inputs import Job, Parameter, Shape, Step, Weights
+from conformance.models.decoder.inputs import Job, Parameter, Shape, Weights
 from conformance.oracle.tensors import poison, same_bits
 
 #: The plain torch ops between the kernels.
@@ -29,10 +29,13 @@ class Place(NamedTuple):
 
 #: Called as `perform(place, *args, **kwargs)`: on the device it runs the op, and on the host it judges it.
 Perform = Callable[..., Any]
+Mode = Literal["stepwise", "queued", "kept"]
 
 
 def attend(run: Perform, shape: Shape, w: Weights, given: Weights, q: Tensor, k: Tensor, v: Tensor) -> Any:
-    options = {"scale": shape.head**-0.5} | ({"window": shape.window} if shape.window else {})
+    options = {"scale": shape.head**-0.5}
+    if shape.window:
+        options["window"] = shape.window
     caches = w["k_cache"], w["v_cache"]
     if "slots" in given:
         run("cache write", "write_kv_cache", k, v, *caches, given["slots"])
@@ -52,21 +55,26 @@ def forward(perform: Perform, shape: Shape, world: int, held: Weights, step: str
 
     def project_back(run: Perform, name: str, t: Tensor, weight: Tensor, residual: Tensor) -> Any:
         t = run(name, "linear", t, weight)
-        return run(f"residual after {name}", "add", residual, run(name, "all_reduce", t) if world > 1 else t)
+        if world > 1:
+            t = run(name, "all_reduce", t)
+        return run(f"residual after {name}", "add", residual, t)
 
     x = at(None, "embedding", "index_select", held["embedding"], given["tokens"])
     for layer in range(shape.layers):
         run, prefix = partial(at, layer), f"{layer}."
         w = {name.removeprefix(prefix): t for name, t in held.items() if name.startswith(prefix)}
-        t = run("qkv_proj", "linear", run("input_norm", "rms_norm", x, w["input_norm"], eps=shape.eps), w["qkv_proj"])
+        t = run("input_norm", "rms_norm", x, w["input_norm"], eps=shape.eps)
+        t = run("qkv_proj", "linear", t, w["qkv_proj"])
         if shape.qkv_bias:
             t = run("qkv_bias", "add", t, w["qkv_bias"])
         # Copies, since an adapter may decline strided views; each area tests those by itself.
         q, k, v = (part.contiguous().view(len(t), -1, shape.head) for part in t.split(shape.share(world).qkv, -1))
         if shape.qk_norm:
-            q, k = (run(name, "rms_norm", t, w[name], eps=shape.eps) for name, t in (("q_norm", q), ("k_norm", k)))
+            q = run("q_norm", "rms_norm", q, w["q_norm"], eps=shape.eps)
+            k = run("k_norm", "rms_norm", k, w["k_norm"], eps=shape.eps)
         rope = given["positions"], held["cos"], held["sin"]
-        t = attend(run, shape, w, given, run("rope of q", "rope", q, *rope), run("rope of k", "rope", k, *rope), v)
+        q, k = run("rope of q", "rope", q, *rope), run("rope of k", "rope", k, *rope)
+        t = attend(run, shape, w, given, q, k, v)
         x = project_back(run, "o_proj", t.flatten(1), w["o_proj"], x)
         t = run("post_attention_norm", "rms_norm", x, w["post_attention_norm"], eps=shape.eps)
         t = run("activation", "swiglu", run("gate_up_proj", "linear", t, w["gate_up_proj"]))
@@ -101,16 +109,14 @@ class Served(NamedTuple):
     overwritten: Place | None  #: The first op whose result changed after it had been read.
 
 
-def serve(
-    backend: Watched, weights: Weights, job: Job, world: int, mode: Literal["stepwise", "queued", "kept"]
-) -> Served:
+def serve(backend: Watched, weights: Weights, job: Job, world: int, mode: Mode) -> Served:
     """`stepwise` waits for each op and reads its result. `queued` runs as an engine does, and reads only the logits.
 
     `kept` waits for nothing either, but holds on to each result and reads them all at the end.
     """
     kernels = backend if mode == "stepwise" else backend.raw
     held = weights | upload(backend, job.state(world))
-    steps: list[tuple[Step, Weights]] = [(step, upload(backend, step.inputs)) for step in job.steps]
+    steps = [(step.name, upload(backend, step.inputs)) for step in job.steps]
     results: list[Tensor] = []
     watched: list[tuple[Place, Tensor, Tensor]] = []
 
@@ -125,12 +131,15 @@ def serve(
         if mode == "queued":
             return out
         result = torch.stack(args[2:4]) if place.op == "write_kv_cache" else out
-        results.append(fetch(backend, result) if mode == "stepwise" else result)
         if mode == "stepwise":
+            results.append(fetch(backend, result))
             watched.append((place, result, results[-1]))
+        else:
+            results.append(result)
         return out
 
-    logits = [forward(perform, job.shape, world, held, step.name, given) for step, given in steps]
+    logits = [forward(perform, job.shape, world, held, name, given) for name, given in steps]
     changed = (place for place, result, read in watched if not same_bits(fetch(backend, result), read))
-    results = [fetch(backend, t) for t in results] if mode == "kept" else results
+    if mode == "kept":
+        results = [fetch(backend, t) for t in results]
     return Served([fetch(backend, t) for t in logits], results, next(changed, None))

@@ -67,7 +67,8 @@ def check_ops(observed: Observations, job: Job, shares: list[Weights], served: l
     walks = [replay(job, weights, results, rank) for rank, weights in enumerate(shares)]
     for turn in zip(*walks, strict=False):
         for rank, op in enumerate(turn):
-            context = f"{how}first divergence in {op.place}{f' on rank {rank}' * (len(turn) > 1)}: "
+            where = f"{op.place} on rank {rank}" if len(turn) > 1 else op.place
+            context = f"{how}first divergence in {where}: "
             try:
                 if isinstance(op.want, Tensor):
                     check_same(op.got, op.want, op.rule, "")
@@ -78,7 +79,8 @@ def check_ops(observed: Observations, job: Job, shares: list[Weights], served: l
                         shortfall.args = (f"{context}{shortfall}",)
                         observed.notes.setdefault(OP, op.place.op)
             except Violation as violation:
-                violation.args, observed.notes[OP] = (f"{context}{violation}",), op.place.op
+                violation.args = (f"{context}{violation}",)
+                observed.notes[OP] = op.place.op
                 raise
     for place in filter(None, (rank.overwritten for rank in served)):
         observed.notes[OP] = place.op

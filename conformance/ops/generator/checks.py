@@ -45,22 +45,25 @@ class Stream:
     def state(self) -> Handle:
         return self.device.keep(programs.get_state, self.generator)
 
-    def restore(self, state: Handle) -> "Stream":
+    def restore(self, state: Handle) -> None:
         self.device.run(programs.set_state, self.generator, state)
-        return self
 
     def draw(self, *shape: int, calls: int = 1) -> Tensor:
-        draws: Tensor = self.device.run(programs.sample, self.generator, self.sampler, shape, calls)
-        return draws
+        return self.device.run(programs.sample, self.generator, self.sampler, shape, calls)
 
 
 def check_that(device: Device, rule: str, found: str | None, context: str = "") -> None:
     device.check(rule, found is None, f"{context}{found}")
 
 
+def check_independent(device: Device, found: str | None, context: str = "") -> None:
+    check_that(device, "random.independent", found, context)
+
+
 def check_range(device: Device, sampler: Sampler, draws: Tensor, rule: str = "random.distribution") -> None:
     if draws.numel():
-        (low, high), (least, most) = limits(sampler), (end.item() for end in draws.aminmax())
+        low, high = limits(sampler)
+        least, most = (end.item() for end in draws.aminmax())
         device.check("random.in-place", not math.isnan(least), "some elements are NaN: not written, or written wrongly")
         device.check(rule, low <= least and most <= high, f"draws span [{least}, {most}], outside [{low}, {high}]")
 
@@ -84,9 +87,10 @@ def check_no_repeats(device: Device, sampler: Sampler, streams: Sequence[Tensor]
     """Some devices start each call from a 32-bit seed. Among many `calls`, one or two may then coincide by chance."""
     draws = torch.cat(list(streams))
     length = 32 if sampler.op == "multinomial" else 16
-    if places := statistics.repeated_run(bits(draws).numpy(), length, 2 * len(draws) // calls if calls >= 16 else 0):
+    excused = 2 * len(draws) // calls if calls >= 16 else 0
+    if places := statistics.repeated_run(bits(draws).numpy(), length, excused):
         a, b = (f"draw {at % len(streams[0])} of stream {at // len(streams[0])}" for at in places)
-        device.check("random.independent", False, f"the {length} values from {a} come again from {b}")
+        check_independent(device, f"the {length} values from {a} come again from {b}")
 
 
 def check_own_past(device: Device, sampler: Sampler, draws: Tensor, calls: int) -> None:
@@ -94,12 +98,12 @@ def check_own_past(device: Device, sampler: Sampler, draws: Tensor, calls: int) 
     check_no_repeats(device, sampler, [draws], calls)
     u = shares(sampler, draws)
     pairs, triples = u[: len(u) // 2 * 2].view(-1, 2), u[: len(u) // 3 * 3].view(-1, 3)
-    check_that(device, "random.independent", statistics.correlation(u))
+    check_independent(device, statistics.correlation(u))
     # From uniforms of the dtype's digits, a Box-Muller pair is equal at one radius and at two angles.
     equal_pairs = 1.5 * torch.finfo(draws.dtype).eps if sampler.op == "normal_" else 0.0
-    check_that(device, "random.independent", statistics.echoes(bits(draws).numpy(), equal_pairs))
-    check_that(device, "random.independent", statistics.dependence(*pairs.T))
-    check_that(device, "random.independent", statistics.dependence(*triples.T, cells=16 if len(u) >= 1 << 20 else 4))
+    check_independent(device, statistics.echoes(bits(draws).numpy(), equal_pairs))
+    check_independent(device, statistics.dependence(*pairs.T))
+    check_independent(device, statistics.dependence(*triples.T, cells=16 if len(u) >= 1 << 20 else 4))
 
 
 def check_each_other(device: Device, sampler: Sampler, a: Tensor, b: Tensor, what: str) -> None:
@@ -107,25 +111,22 @@ def check_each_other(device: Device, sampler: Sampler, a: Tensor, b: Tensor, wha
         check_range(device, sampler, draws)
     check_no_repeats(device, sampler, [a, b])
     u, v = shares(sampler, a), shares(sampler, b)
-    check_that(device, "random.independent", statistics.correlation(u, v), f"{what}: ")
-    check_that(device, "random.independent", statistics.dependence(u, v), f"{what}: ")
+    check_independent(device, statistics.correlation(u, v), f"{what}: ")
+    check_independent(device, statistics.dependence(u, v), f"{what}: ")
 
 
 def check_no_period(device: Device, draws: Tensor) -> None:
     """For a tensor too large to search whole: no block of it starts like another, and its start comes only once."""
     data = bits(draws).numpy().view(np.uint8)
     starts = data[: len(data) // 4096 * 4096].reshape(-1, 4096)[:, :32]
-    device.check(
-        "random.independent",
-        len(np.unique(np.ascontiguousarray(starts).view("V32"))) == len(starts),
-        "the tensor repeats itself at a multiple of 4,096 bytes",
-    )
+    if len(np.unique(np.ascontiguousarray(starts).view("V32"))) < len(starts):
+        check_independent(device, "the tensor repeats itself at a multiple of 4,096 bytes")
     # Whatever the period, the start comes again on an 8-byte boundary with one of these shifts.
     words = data[: len(data) // 8 * 8].view(np.uint64)
     for shift in range(0, 8, draws.element_size()):
         for at in 8 * np.flatnonzero(words == data[shift : shift + 8].copy().view(np.uint64))[:64]:
-            again = at > shift and np.array_equal(data[at : at + 32], data[shift : shift + 32])
-            device.check("random.independent", not again, f"the tensor repeats itself after {at - shift} bytes")
+            if at > shift and np.array_equal(data[at : at + 32], data[shift : shift + 32]):
+                check_independent(device, f"the tensor repeats itself after {at - shift} bytes")
 
 
 @contextlib.contextmanager

@@ -28,24 +28,22 @@ def generator_with(name: str, kind: str, **methods: Callable[..., Any]) -> None:
     add(name, kind, "failed", {"generator": lambda _: faulty()})
 
 
-seed_of, set_state = torch.Generator.manual_seed, torch.Generator.set_state
-generator_with("seed_in_16_bits", "rng", manual_seed=lambda g, seed: seed_of(g, seed & 0xFFFF))
-generator_with("seed_in_31_bits", "rng", manual_seed=lambda g, seed: seed_of(g, seed & 0x7FFFFFFF))
-generator_with("seed_halves_folded", "rng", manual_seed=lambda g, seed: seed_of(g, (seed ^ seed >> 16) & 0xFFFF))
-generator_with("seed_0_means_random", "rng", manual_seed=lambda g, seed: seed_of(g, seed or next(calls)))
-generator_with("seed_mixed_with_pid", "rng", manual_seed=lambda g, seed: seed_of(g, seed ^ os.getpid()))
-generator_with("seed_mixed_with_hash", "rng", manual_seed=lambda g, seed: seed_of(g, seed ^ hash("salt") & 0xFFFFFF))
-generator_with("same_seed_is_no_op", "rng", manual_seed=lambda g, seed: g.initial_seed() == seed or seed_of(g, seed))
-generator_with(
-    "seeds_default_too", "isolation", manual_seed=lambda g, seed: (seed_of(g, seed), torch.manual_seed(seed))
-)
+def seeding(name: str, manual_seed: Callable[..., Any], kind: str = "rng") -> None:
+    generator_with(name, kind, manual_seed=manual_seed)
+
+
+seed_of = torch.Generator.manual_seed
+seeding("seed_in_16_bits", lambda g, seed: seed_of(g, seed & 0xFFFF))
+seeding("seed_in_31_bits", lambda g, seed: seed_of(g, seed & 0x7FFFFFFF))
+seeding("seed_halves_folded", lambda g, seed: seed_of(g, (seed ^ seed >> 16) & 0xFFFF))
+seeding("seed_0_means_random", lambda g, seed: seed_of(g, seed or next(calls)))
+seeding("seed_mixed_with_pid", lambda g, seed: seed_of(g, seed ^ os.getpid()))
+seeding("seed_mixed_with_hash", lambda g, seed: seed_of(g, seed ^ hash("salt") & 0xFFFFFF))
+seeding("same_seed_is_no_op", lambda g, seed: g.initial_seed() == seed or seed_of(g, seed))
+seeding("seeds_default_too", lambda g, seed: (seed_of(g, seed), torch.manual_seed(seed)), "isolation")
+seeding("seed_is_an_offset", lambda g, seed: torch.rand(seed % 4096 * 16, generator=seed_of(g, seed // 4096)))
 generator_with("state_is_only_seed", "rng", get_state=lambda g: g.initial_seed(), set_state=seed_of)
 generator_with("state_not_restored", "dropped", set_state=lambda g, state: None)
-generator_with(
-    "seed_is_an_offset",
-    "rng",
-    manual_seed=lambda g, seed: torch.rand(seed % 4096 * 16, generator=seed_of(g, seed // 4096)),
-)
 
 
 @fault("generator", "isolation")
@@ -132,6 +130,15 @@ def sort_some_pairs(t: Tensor) -> None:
     pairs.copy_(pairs.sort().values)
 
 
+def floored(t: Tensor, bits: int) -> Tensor:
+    return (t * 2**bits).floor() / 2**bits
+
+
+def coarsen_float32(t: Tensor) -> None:
+    if t.element_size() == 4:
+        t.copy_(floored(t, 16))
+
+
 afterwards(SAMPLING, "period_65536", "rng", repeat_after(65536))
 afterwards(["uniform_", "normal_", "random_"], "period_2_to_24", "int32", repeat_after(1 << 24))
 afterwards(["uniform_"], "period_of_a_prime", "rng", repeat_after(5_000_011))
@@ -142,13 +149,7 @@ afterwards(["normal_"], "antithetic_pairs", "rng", lambda t: t[1::2].copy_(2 * t
 afterwards(["exponential_"], "rate_off_by_2_percent", "precision", lambda t: t.mul_(1.02))
 afterwards(["exponential_"], "tail_ends_at_11", "precision", lambda t: t.clamp_(max=11), "degraded")
 afterwards(["exponential_"], "rare_zero", "special", lambda t: t.mul_(t > 2e-7), "degraded")
-afterwards(
-    FLOAT_FILLS,
-    "float32_has_16_bits",
-    "precision",
-    lambda t: t.copy_((t.float() * 65536).floor() / 65536) if t.element_size() == 4 else t,
-    "degraded",
-)
+afterwards(FLOAT_FILLS, "float32_has_16_bits", "precision", coarsen_float32, "degraded")
 
 
 @fault(FILLS, "rng")
@@ -183,42 +184,24 @@ def box_muller(u: Callable[[], Tensor], mean: float, std: float, bits: int) -> T
     return mean + std * radius * (2 * math.pi * u()).cos()
 
 
-drawn("uniform_", "cast_unguarded", "special", "degraded", lambda u, low, high: low + (high - low) * u())
-drawn("uniform_", "high_as_width", "convention", "failed", lambda u, low, high: low + high * u())
-drawn("normal_", "std_as_variance", "convention", "failed", lambda u, mean, std: box_muller(u, mean, std**0.5, 24))
-drawn(
-    "normal_", "std_off_by_2_percent", "precision", "failed", lambda u, mean, std: box_muller(u, mean, std * 1.02, 24)
-)
-drawn(
-    "normal_", "sum_of_12", "precision", "degraded", lambda u, mean, std: mean + std * (sum(u() for _ in range(12)) - 6)
-)
-drawn("normal_", "radius_from_14_bits", "precision", "degraded", lambda u, mean, std: box_muller(u, mean, std, 14))
-drawn("exponential_", "from_bfloat16_uniform", "special", "degraded", lambda u: -(-u().bfloat16().double()).log1p())
-drawn("random_", "high_included", "convention", "failed", lambda u, low, high: low + (u() * (high - low + 1)).floor())
-drawn(
-    "random_", "rounds_to_nearest", "convention", "failed", lambda u, low, high: low + (u() * (high - low - 1)).round()
-)
-drawn(
-    "random_",
-    "from_float32",
-    "precision",
-    "failed",
-    lambda u, low, high: low + ((u() * 2**24).floor() / 2**24 * (high - low)).long(),
-)
-drawn(
-    "random_",
-    "modulo_of_16_bits",
-    "rng",
-    "failed",
-    lambda u, low, high: low + (u() * (65536 if high - low < 65536 else 2**62)).long() % (high - low),
-)
-drawn(
-    "normal_",
-    "inverse_cdf",
-    "exact",
-    "passed",
-    lambda u, mean, std: mean + std * torch.special.ndtri(u().clamp_(min=1e-17)),
-)
+def modulo_of_16_bits(u: Callable[[], Tensor], low: int, high: int) -> Tensor:
+    words = 2**16 if high - low < 2**16 else 2**62
+    return low + (u() * words).long() % (high - low)
+
+
+uniform, normal, exponential, integers = (partial(drawn, op) for op in FILLS)
+uniform("cast_unguarded", "special", "degraded", lambda u, low, high: low + (high - low) * u())
+uniform("high_as_width", "convention", "failed", lambda u, low, high: low + high * u())
+normal("std_as_variance", "convention", "failed", lambda u, mean, std: box_muller(u, mean, std**0.5, 24))
+normal("std_off_by_2_percent", "precision", "failed", lambda u, mean, std: box_muller(u, mean, std * 1.02, 24))
+normal("sum_of_12", "precision", "degraded", lambda u, mean, std: mean + std * (sum(u() for _ in range(12)) - 6))
+normal("radius_from_14_bits", "precision", "degraded", partial(box_muller, bits=14))
+normal("inverse_cdf", "exact", "passed", lambda u, mean, std: mean + std * torch.special.ndtri(u().clamp_(min=1e-17)))
+exponential("from_bfloat16_uniform", "special", "degraded", lambda u: -(-u().bfloat16().double()).log1p())
+integers("high_included", "convention", "failed", lambda u, low, high: low + (u() * (high - low + 1)).floor())
+integers("rounds_to_nearest", "convention", "failed", lambda u, low, high: low + (u() * (high - low - 1)).round())
+integers("from_float32", "precision", "failed", lambda u, low, high: low + (floored(u(), 24) * (high - low)).long())
+integers("modulo_of_16_bits", "rng", "failed", modulo_of_16_bits)
 
 
 @variant("uniform_")
@@ -247,6 +230,10 @@ def race(probs: Tensor, noise: Tensor) -> Tensor:
     return (probs / noise).argmax(1)
 
 
+def without_rare(probs: Tensor) -> Tensor:
+    return probs * (probs > probs.amax(1, True) * 1e-4)
+
+
 def rarely_negative(u: Tensor) -> Tensor:
     return -(1 - u[..., 1:]).log().clamp(max=-1e-9) * torch.where(u[..., :1] < 1e-3, -1, 1)
 
@@ -259,12 +246,7 @@ sampler("one_draw_for_all_rows", "dropped", "failed", lambda p, u: search(p.cums
 sampler("first_row_for_all", "dropped", "failed", lambda p, u: search(p[:1].expand_as(p).cumsum(1), u(len(p), 1)))
 sampler("total_not_reached", "precision", "failed", lambda p, u: search(p.cumsum(1), u(len(p), 1) * 1.0001))
 sampler("sums_in_bfloat16", "precision", "failed", lambda p, u: search(p.cumsum(1).bfloat16().float(), u(len(p), 1)))
-sampler(
-    "rare_classes_dropped",
-    "dropped",
-    "failed",
-    lambda p, u: search((p * (p > p.amax(1, True) * 1e-4)).cumsum(1), u(len(p), 1)),
-)
+sampler("rare_classes_dropped", "dropped", "failed", lambda p, u: search(without_rare(p).cumsum(1), u(len(p), 1)))
 sampler("index_in_16_bits", "int32", "failed", lambda p, u: search(p.double().cumsum(1), u(len(p), 1)) % 65536)
 sampler("index_in_int32", "dtype", "failed", lambda p, u: search(p.double().cumsum(1), u(len(p), 1)).int())
 sampler("inverse_cdf", "exact", "passed", lambda p, u: search(p.double().cumsum(1), u(len(p), 1)))

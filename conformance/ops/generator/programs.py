@@ -39,7 +39,8 @@ def stream(backend: Watched, seed: int | None) -> Any:
 
 
 def reseed(backend: Watched, generator: Any, seed: int) -> None:
-    (backend if generator is None else generator).manual_seed(seed)
+    source = backend if generator is None else generator
+    source.manual_seed(seed)
 
 
 def get_state(_: Watched, generator: Any) -> Any:

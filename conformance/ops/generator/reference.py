@@ -2,7 +2,6 @@
 
 import math
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -29,7 +28,8 @@ def cdf(sampler: Sampler, x: Tensor) -> Tensor:
     if sampler.op == "exponential_":
         return -torch.expm1(-x.clamp(min=0))
     low, high = limits(sampler)
-    return ((x - low) / (high - low + (sampler.op != "uniform_"))).clamp(0, 1)
+    width = high - low if sampler.op == "uniform_" else high - low + 1
+    return ((x - low) / width).clamp(0, 1)
 
 
 def edges(sampler: Sampler) -> Tensor:
@@ -57,9 +57,11 @@ def cdf_range(sampler: Sampler, x: Tensor, coarse: bool) -> tuple[Array, Array]:
         info = torch.finfo(sampler.dtype)
         # The underlying uniform may have only the dtype's digits; the draw is rounded, and may move by one step.
         slack = max(info.eps, 2.0**-10) if coarse else info.eps
-        size = max(map(abs, limits(sampler))) if sampler.op == "uniform_" else x.abs() + abs(sum(sampler.params[:1]))
+        mean = sampler.params[0] if sampler.op == "normal_" else 0.0
+        size = max(map(abs, limits(sampler))) if sampler.op == "uniform_" else x.abs() + abs(mean)
         step = 1.5 * (info.eps * size + info.eps * info.smallest_normal)
-    return np.clip(cdf(sampler, x - step).numpy() - slack, 0, 1), np.clip(cdf(sampler, x + step).numpy() + slack, 0, 1)
+    least, most = cdf(sampler, x - step).numpy() - slack, cdf(sampler, x + step).numpy() + slack
+    return least.clip(0, 1), most.clip(0, 1)
 
 
 def distinct_values(draws: int, bits: int) -> float:

@@ -57,10 +57,5 @@ def drain(plain: Replacement, *args: Tensor) -> Any:
     return plain(*args)
 
 
-add(
-    "reads_source_late",
-    "race",
-    "failed",
-    {"to_device": deferred_copy, "synchronize": drain, "to_host": drain},
-    area="weights",
-)
+deferring: dict[str, Replacement] = {"to_device": deferred_copy, "synchronize": drain, "to_host": drain}
+add("reads_source_late", "race", "failed", deferring, area="weights")

@@ -33,7 +33,8 @@ def llama(backend: Watched, dtype: torch.dtype, hidden: int = 256, layers: int =
 def dummy_load(backend: Watched, dtype: torch.dtype, backwards: bool = False, stock: bool = False) -> dict[str, Tensor]:
     """Every tensor gets a new generator with the same seed. With `stock`, the calls are torch's, not the adapter's."""
     tensors = llama(backend, dtype).state_dict()
-    for t in reversed(tensors.values()) if backwards else tensors.values():
+    order = reversed(tensors.values()) if backwards else tensors.values()
+    for t in order:
         generator = backend.stock_generator() if stock else backend.generator()
         generator.manual_seed(SEED)
         if t.dtype == torch.int8:
@@ -42,7 +43,8 @@ def dummy_load(backend: Watched, dtype: torch.dtype, backwards: bool = False, st
             wide = backend.uniform_(backend.cast(t, FP8_VIA), LOW, HIGH, generator=generator)
             t.copy_(backend.cast(wide, t.dtype))
         elif t.is_floating_point():
-            (Tensor if stock else backend).uniform_(t, LOW, HIGH, generator=generator)
+            fill = Tensor.uniform_ if stock else backend.uniform_
+            fill(t, LOW, HIGH, generator=generator)
     return {name: fetch(backend, t) for name, t in tensors.items()}
 
 
