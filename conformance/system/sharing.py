@@ -68,7 +68,7 @@ RETURN_SECONDS = 2.0
 
 
 def free(watcher: Device) -> int:
-    return int(watcher.run(programs.memory).free)
+    return watcher.run(programs.memory).free
 
 
 def kill_a_holder(launcher: Launcher, watcher: Device, seconds: float) -> int | None:

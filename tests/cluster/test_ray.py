@@ -130,8 +130,9 @@ def test_what_had_finished_is_kept_and_the_rest_is_not_run(cli, cluster, living,
     address, send = cluster("cards=1", "cards=2,delay=3600")
     out, cases = tmp_path / "out", ("--case", "swiglu/*", "--case", "acquire/release/*")
     with cli.start("run", "--ray", address, "--out", out, "--depth", "smoke", *cases, "--", "-n0") as process:
-        until(lambda: list(out.glob("nodes/*/results.json")))
-        until(lambda: any(b'"passed"' in path.read_bytes() for path in out.glob("nodes/*/journal.jsonl")))
+        (finished,) = until(lambda: list(out.glob("nodes/*/results.json")))
+        (busy,) = set(out.glob("nodes/*")) - {finished.parent}
+        until(lambda: any(b'"passed"' in path.read_bytes() for path in busy.glob("journal.jsonl")))
         until(lambda: send("free 0") == "1.0")
         assert living(supervisor.__name__)
         assert living(nodes.__name__)

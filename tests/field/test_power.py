@@ -17,7 +17,7 @@ from conformance.system.ramp import Budget, Step, group_sizes
 
 IN_A_STEP = """
 import sys
-from conformance.power import ledger
+from conformance.system import ledger
 with ledger.opened("cuda", False) as book, book.step("8 cards"):
     assert "torch" not in sys.modules
     print(flush=True)

@@ -27,7 +27,7 @@ MUST_FIND = {
 #: The same defects, as other cases meet them.
 MAY_FIND = {("swiglu", "range.float32"), ("linear", "precision.float32")}
 DEFECTIVE = ["generator/*exponential_*", "generator/never_high/*", "swiglu/e*", "matmul/linear/dtype=float16,*k=53248"]
-DEFECTIVE += ["matmul/cast/dtype=float32,to=float8_e4m3fn", "sharing/out_of_memory"]
+DEFECTIVE += ["matmul/cast/dtype=float32,to=float8_e4m3fn", "matmul/core_linear/*", "sharing/out_of_memory"]
 
 
 def test_the_suite_finds_the_known_defects_and_no_others(cli):

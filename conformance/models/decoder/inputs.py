@@ -94,8 +94,6 @@ def parameters(shape: Shape, world: int) -> dict[str, Parameter]:
 
 def joined(shape: Shape, shares: list[Weights]) -> Weights:
     """The whole model that the ranks' shares make."""
-    if len(shares) == 1:
-        return shares[0]
     whole = dict(shares[0])
     for name, parameter in parameters(shape, len(shares)).items():
         if (axis := parameter.axis) is not None:

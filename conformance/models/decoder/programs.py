@@ -73,8 +73,8 @@ def forward(perform: Perform, shape: Shape, world: int, held: Weights, step: str
             q = run("q_norm", "rms_norm", q, w["q_norm"], eps=shape.eps)
             k = run("k_norm", "rms_norm", k, w["k_norm"], eps=shape.eps)
         rope = given["positions"], held["cos"], held["sin"]
-        q, k = run("rope of q", "rope", q, *rope), run("rope of k", "rope", k, *rope)
-        t = attend(run, shape, w, given, q, k, v)
+        # Unnamed, so that they are freed straight after their use, and a kernel that reads freed memory shows.
+        t = attend(run, shape, w, given, run("rope of q", "rope", q, *rope), run("rope of k", "rope", k, *rope), v)
         x = project_back(run, "o_proj", t.flatten(1), w["o_proj"], x)
         t = run("post_attention_norm", "rms_norm", x, w["post_attention_norm"], eps=shape.eps)
         t = run("activation", "swiglu", run("gate_up_proj", "linear", t, w["gate_up_proj"]))

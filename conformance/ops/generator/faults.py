@@ -72,10 +72,6 @@ def seed_in_24_bits(plain: Replacement, seed: int) -> None:
     plain(seed & 0xFFFFFF)
 
 
-def source(generator: torch.Generator | None) -> torch.Generator:
-    return generator or torch.default_generator
-
-
 @fault(SAMPLING, "dropped")
 def ignores_generator(plain: Replacement, *args: Any, generator: Any) -> Any:
     return plain(*args, generator=None)
@@ -89,20 +85,22 @@ def moves_default_stream(plain: Replacement, *args: Any, generator: Any) -> Any:
 
 @fault(SAMPLING, "rng")
 def state_advances_too_little(plain: Replacement, t: Tensor, *args: Any, generator: Any) -> Any:
-    state = source(generator).get_state()
+    source = generator or torch.default_generator
+    state = source.get_state()
     out = plain(t, *args, generator=generator)
     if t.numel() > 4096:
-        source(generator).set_state(state)
+        source.set_state(state)
         plain(t.clone()[: len(t) * 15 // 16 // 16 * 16], *args, generator=generator)
     return out
 
 
 @fault(SAMPLING, "rng")
 def small_calls_do_not_advance(plain: Replacement, t: Tensor, *args: Any, generator: Any) -> Any:
-    state = source(generator).get_state()
+    source = generator or torch.default_generator
+    state = source.get_state()
     out = plain(t, *args, generator=generator)
     if out.numel() < 4:
-        source(generator).set_state(state)
+        source.set_state(state)
     return out
 
 
