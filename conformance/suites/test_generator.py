@@ -114,7 +114,8 @@ def test_streams_differ(device: Device, draw: Draw, op: str, dtype: torch.dtype,
     other_seed = seed ^ (1 << 31) if other == "high-bit" else seed + 1
     b = Stream(device, sampler, other_seed, other == "default")
     # Two calls each: a generator that reseeds from a counter runs into its neighbour's stream on the second.
-    checks.check_each_other(device, sampler, a.draw(count // 2, calls=2), b.draw(count // 2, calls=2), "two streams")
+    from_a, from_b = (stream.draw(count // 2, calls=2) for stream in (a, b))
+    checks.check_each_other(device, sampler, from_a, from_b, "two streams")
 
 
 @rule("random.independent", uses=STREAM)

@@ -9,7 +9,8 @@ import torch
 import markers
 from conformance.harness.catalogue import cases, rule
 from conformance.harness.device import Device
-from conformance.ops.generator import checks, inputs, programs
+from conformance.ops.declaration import check_recipe
+from conformance.ops.generator import checks, programs
 from conformance.ops.generator.checks import FILLS, Stream, check_distribution, check_range, check_that, sampler_for
 from conformance.ops.generator.reference import cdf, distinct_values, limits
 from conformance.ops.judge import REPEATS, layout_rule
@@ -56,7 +57,8 @@ def test_low_bits(device: Device, draw: Draw, dtype: torch.dtype, params: tuple[
     check_range(device, sampler, draws)
     classes = min(1024, params[1] - params[0])
     counts = torch.bincount(draws.long() % classes, minlength=classes).numpy()
-    check_that(device, "random.distribution", statistics.odd_class(counts, np.full(classes, 1 / classes)), "low bits: ")
+    found = statistics.odd_class(counts, np.full(classes, 1 / classes))
+    check_that(device, "random.distribution", found, "low bits: ")
 
 
 @rule("random.resolution")
@@ -149,6 +151,31 @@ def test_large(device: Device, draw: Draw, op: str, dtype: torch.dtype, mib: int
     check_distribution(device, sampler, draws[:: len(draws) >> 18])
 
 
+def probabilities(draw: Draw, recipe: str, classes: int, rows: int, varied: bool) -> tuple[torch.Tensor, int]:
+    """Rows of a few kinds in turn, and how many kinds, so that one row's probabilities cannot serve for all."""
+    check_recipe(recipe, "flat", "skewed", "rare", "long-tail")
+    kinds = 2 if varied and recipe == "skewed" else 1
+    weights = draw.uniform((kinds, classes), FP32, 0.2, 1.0).double() ** 3
+    if recipe == "skewed" and classes > 2:
+        weights[0, 0] = weights[-1, -1] = weights[:, classes // 2] = 0
+    elif recipe == "rare":
+        weights[:, 1::2] = weights.sum() / 2000
+    elif recipe == "long-tail":
+        # A narrow running sum stops growing after the first class.
+        weights[:, 0] = weights.sum() * 0.4
+    probs = (weights / weights.sum(1, keepdim=True)).float()
+    return probs.repeat(rows // kinds, 1), kinds
+
+
+def truncated(draw: Draw, classes: int, rows: int, live: int) -> torch.Tensor:
+    """Rows in which only `live` classes can come: one on either side of a power of two, and others anywhere."""
+    places = torch.tensor([classes - 1, 0, *edges(classes - 1)[::-1]]).clamp(max=classes - 1)
+    first = places[torch.arange(rows) % len(places), None]
+    chosen = torch.cat([first, draw.integers((rows, live - 1), classes)], 1)
+    probs = torch.zeros(rows, classes).scatter_(1, chosen, 1.0)
+    return probs.div_(probs.sum(1, keepdim=True))
+
+
 @rule("random.distribution", "multinomial")
 @cases(grid(recipe="skewed", classes=7), smoke=1)
 @cases(grid(recipe="skewed", classes=[2, 33, 129, 1025]))
@@ -165,7 +192,7 @@ def test_multinomial(
         elements = 1 << 24
     elif layout or classes == 7:
         elements = 1 << 18
-    probs, kinds = inputs.batch(draw, recipe, classes, min(elements, 1 << 21) // classes, layout != "expanded")
+    probs, kinds = probabilities(draw, recipe, classes, min(elements, 1 << 21) // classes, layout != "expanded")
     generator = Stream(device, sampler_for("multinomial"), draw.seed(), stream == "default").generator
     picks = device.run(programs.choose, generator, probs, layout, math.ceil(elements / probs.numel()))
     check_picks(device, probs, picks)
@@ -191,7 +218,7 @@ def test_multinomial(
 @cases(grid(classes=VOCABULARY, rows=8, calls=56, live=20))
 def test_zero_classes(device: Device, draw: Draw, classes: int, rows: int, calls: int = 1, live: int = 1) -> None:
     """As after top-k. Noise that is 0 once in 2^24 draws picks a dead class, so the last case makes over 10^8."""
-    probs = inputs.truncated(draw, classes, rows, live)
+    probs = truncated(draw, classes, rows, live)
     generator = Stream(device, sampler_for("multinomial"), draw.seed()).generator
     check_picks(device, probs, device.run(programs.choose, generator, probs, None, calls))
 

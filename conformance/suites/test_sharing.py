@@ -1,20 +1,33 @@
 """Two real processes on one card."""
 
+import time
 from collections.abc import Callable
 
 import markers
-from backends.spec import Unsupported
+from backends.diagnosis import finding
+from backends.spec import Memory, MiB, Unsupported
 from conformance.device import calling
+from conformance.device.server import Handle
 from conformance.harness.catalogue import cases, rule
 from conformance.harness.device import Device
 from conformance.harness.launcher import Launcher
 from conformance.oracle.compare import check_same
 from conformance.oracle.draw import Draw
-from conformance.system import programs, sharing
+from conformance.oracle.rules import Violation
+from conformance.system import programs
 from conformance.system.health import check_computes, check_result, must_work, narrow_dtype, refusal, workload
 
 SHARED = markers.capability("shared")
 WHO = ("the first process", "the second process")
+#: One instance's share, beyond what a process needs to start at all. Every block is too large for malloc to keep.
+BUDGET, WEIGHTS, SWING = 112 * MiB, 48 * MiB, 48 * MiB
+#: Allocators round, and a process has small needs of its own.
+SLACK = 16 * MiB
+#: A leak must show in this many rounds running, of at most `ROUNDS`, before it counts as one.
+LEAKS, ROUNDS = 3, 8
+LOST = 256 * MiB
+#: The least time that a dead process's memory gets to come back.
+RETURN_SECONDS = 2.0
 
 
 def pair(launcher: Launcher, broken: str, cold: bool = False) -> tuple[Device, Device]:
@@ -65,23 +78,64 @@ def test_second_is_refused(launcher: Launcher, draw: Draw) -> None:
         check_result(call, holder.run(calling.resume, resident), "sharing.refuse", "the first process")
 
 
+class Instance:
+    """A server sizing its KV cache: read the memory, load weights, profile, read again, and take what is left."""
+
+    def __init__(self, launcher: Launcher, device: Device, draw: Draw, name: str) -> None:
+        self.launcher, self.device, self.draw, self.name = launcher, device, draw, name
+        check_computes(launcher, device, draw, "sharing.compute", name)
+        self.idle = self.read().own
+
+    def read(self) -> Memory:
+        return self.device.run(programs.memory)
+
+    def allocate(self, size: int) -> Handle:
+        return self.device.keep(programs.allocate, size)
+
+    def start(self, meanwhile: Callable[[], object] = lambda: None) -> dict[str, int]:
+        """Gives the cache that each way of accounting finds room for."""
+        before = self.read()
+        self.allocate(WEIGHTS)
+        meanwhile()
+        check_computes(self.launcher, self.device, self.draw, "sharing.compute", self.name)
+        after = self.read()
+        cache = BUDGET - self.check_own(after, WEIGHTS)
+        self.allocate(cache)
+        self.check_own(self.read(), WEIGHTS + cache)
+        return {
+            "own memory": cache,
+            "whole-device accounting": BUDGET - (after.total - after.free),
+            "whole-device accounting from a baseline": BUDGET - (before.free - after.free),
+        }
+
+    def check_own(self, reading: Memory, held: int) -> int:
+        own = reading.own - self.idle
+        message = (
+            f"{self.name} holds {held >> 20} MiB, but the device charges it {own >> 20} MiB: "
+            f"that leaves {(BUDGET - own) >> 20} MiB of its {BUDGET >> 20} MiB, not {(BUDGET - held) >> 20}"
+        )
+        blame = finding("memory-charged-to-neighbour") if own > held else None
+        self.launcher.check("sharing.memory", abs(own - held) < SLACK, message, blame)
+        return int(own)
+
+
 @rule("sharing.memory")
 @SHARED
-@markers.memory(2 * sharing.BUDGET + 2 * sharing.SWING)
+@markers.memory(2 * BUDGET + 2 * SWING)
 @cases([{"neighbour": "grows"}, {"neighbour": "steady"}, {"neighbour": "shrinks"}], smoke=1)
 def test_budget(launcher: Launcher, draw: Draw, neighbour: str) -> None:
     """A second server sizes its cache while the first is serving. Only own memory is judged: others move the rest."""
     devices = pair(launcher, "sharing.memory")
-    first, second = (sharing.Instance(launcher, d, draw, name) for d, name in zip(devices, WHO, strict=True))
+    first, second = (Instance(launcher, d, draw, name) for d, name in zip(devices, WHO, strict=True))
     first.start()
-    spare = first.allocate(sharing.SWING) if neighbour == "shrinks" else None
+    spare = first.allocate(SWING) if neighbour == "shrinks" else None
     moves: dict[str, Callable[[], object]] = {
         "steady": lambda: None,
-        "grows": lambda: first.allocate(sharing.SWING),
+        "grows": lambda: first.allocate(SWING),
         "shrinks": lambda: (first.device.run(programs.free, spare), first.read()),
     }
-    notes, share = launcher.observed.notes, sharing.BUDGET / launcher.traits.memory
-    notes["budget"] = f"{sharing.BUDGET >> 20} MiB each, {share:.2%} of the card"
+    notes, share = launcher.observed.notes, BUDGET / launcher.traits.memory
+    notes["budget"] = f"{BUDGET >> 20} MiB each, {share:.2%} of the card"
     for method, cache in second.start(moves[neighbour]).items():
         outcome = "" if cache > 0 else ", so the server would not start"
         notes[f"cache by {method}"] = f"{cache >> 20} MiB{outcome}"
@@ -107,14 +161,51 @@ def test_out_of_memory(launcher: Launcher, draw: Draw) -> None:
             check_computes(launcher, device, draw, "sharing.out-of-memory", who)
 
 
+def free(watcher: Device) -> int:
+    return watcher.run(programs.memory).free
+
+
+def kill_a_holder(launcher: Launcher, watcher: Device, seconds: float) -> int | None:
+    """How much stays lost. None where the readings did not follow the victim, or did not come to rest."""
+    start, victim = free(watcher), launcher.open()
+    high = free(watcher)
+    victim.keep(programs.allocate, LOST)
+    low = free(watcher)
+    victim.process.kill()
+    deadline, missing = time.monotonic() + seconds, [start - free(watcher)]
+    while missing[-1] > LOST / 4 and time.monotonic() < deadline:
+        time.sleep(0.05)
+        missing.append(start - free(watcher))
+    taken, late = high - low, missing[len(missing) // 2 :]
+    if missing[-1] <= LOST / 4:
+        return 0 if taken > LOST * 3 / 4 else None
+    at_rest = max(late) - min(late) < SLACK
+    return missing[-1] if at_rest and abs(taken - LOST) < SLACK else None
+
+
 @rule("sharing.return")
 @SHARED
-@markers.memory(sharing.ROUNDS * sharing.LOST)
+@markers.memory(ROUNDS * LOST)
 @cases()
 def test_memory_returns(launcher: Launcher) -> None:
+    """A leak loses the same amount round after round, which a busy neighbour does not imitate."""
     if launcher.installation.is_host:
         raise Unsupported("every program moves the host's free memory, so one process's part cannot be seen in it")
-    sharing.judge_return(launcher, launcher.open())
+    watcher = launcher.open()
+    seconds = max(RETURN_SECONDS, launcher.installation.release_seconds)
+    leaks: list[int] = []
+    for _ in range(ROUNDS):
+        lost = kill_a_holder(launcher, watcher, seconds)
+        if lost == 0:
+            return
+        if lost is None:
+            leaks = []
+            continue
+        leaks = [known for known in leaks if abs(known - lost) < SLACK] + [lost]
+        if len(leaks) == LEAKS:
+            when = f"{seconds:g} s after a holder of {LOST >> 20} MiB was killed"
+            raise Violation("sharing.return", f"{when}, {lost >> 20} MiB were not back, and so {LEAKS} times running")
+    raise Unsupported("the card's free memory does not follow what its processes take: stop the other programs on it")
 
 
 @rule("sharing.ipc")

@@ -144,5 +144,6 @@ class Ramp:
                 if old is not None and new is not None:
                     self.launcher.check(rule, new <= old, f"{what} rose from {old} to {new} {where}. {BMC}")
         self.last = samples[-1]
-        if silent := [name for name in ("brake", *COUNTERS) if any(getattr(r, name) is None for r in self.last)]:
+        names = "brake", *COUNTERS
+        if silent := [name for name in names if any(getattr(r, name) is None for r in self.last)]:
             self.notes["not reported"] = ", ".join(silent)

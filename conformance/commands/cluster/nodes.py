@@ -80,7 +80,8 @@ class Node:
 
 def find_nodes(listed: list[dict[str, Any]], options: Options, out: Path) -> list[Node]:
     """Each living node that has cards, with the backends for them. A backend that Ray has no name for runs on all."""
-    alive = sorted((node for node in listed if node["Alive"]), key=lambda n: (n["NodeManagerHostname"], n["NodeID"]))
+    alive = [node for node in listed if node["Alive"]]
+    alive.sort(key=lambda node: (node["NodeManagerHostname"], node["NodeID"]))
     hosts = [re.sub(r"^\W|[^\w.-]", "_", node["NodeManagerHostname"]) for node in alive]
     counts, nodes = Counter(hosts), []
     for node, host in zip(alive, hosts, strict=True):

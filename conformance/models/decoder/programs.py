@@ -59,6 +59,7 @@ def forward(perform: Perform, shape: Shape, world: int, held: Weights, step: str
             t = run(name, "all_reduce", t)
         return run(f"residual after {name}", "add", residual, t)
 
+    qkv = shape.share(world).qkv
     x = at(None, "embedding", "index_select", held["embedding"], given["tokens"])
     for layer in range(shape.layers):
         run, prefix = partial(at, layer), f"{layer}."
@@ -68,7 +69,7 @@ def forward(perform: Perform, shape: Shape, world: int, held: Weights, step: str
         if shape.qkv_bias:
             t = run("qkv_bias", "add", t, w["qkv_bias"])
         # Copies, since an adapter may decline strided views; each area tests those by itself.
-        q, k, v = (part.contiguous().view(len(t), -1, shape.head) for part in t.split(shape.share(world).qkv, -1))
+        q, k, v = (part.contiguous().view(len(t), -1, shape.head) for part in t.split(qkv, -1))
         if shape.qk_norm:
             q = run("q_norm", "rms_norm", q, w["q_norm"], eps=shape.eps)
             k = run("k_norm", "rms_norm", k, w["k_norm"], eps=shape.eps)

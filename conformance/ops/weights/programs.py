@@ -25,7 +25,8 @@ def llama(backend: Watched, dtype: torch.dtype, hidden: int = 256, layers: int =
             shapes[f"layer{layer}_qkv_proj_scale"] = (3 * hidden // 2, 1), torch.float32
     module = torch.nn.Module()
     for name, (shape, kind) in shapes.items():
-        module.register_parameter(name, torch.nn.Parameter(backend.to_device(poison(shape, kind)), requires_grad=False))
+        blank = backend.to_device(poison(shape, kind))
+        module.register_parameter(name, torch.nn.Parameter(blank, requires_grad=False))
     module.register_buffer("positions", backend.to_device(torch.arange(64, dtype=torch.int32)))
     return module
 
