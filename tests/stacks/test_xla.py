@@ -17,6 +17,7 @@ MUST_FIND = {
     ("stock_generator", "random.stock"),
     ("swiglu", "precision.float32"),
     ("swiglu", "range.serving"),
+    ("swiglu", "precision.bound"),
     ("to_device", "copy.exact"),
     ("linear", "precision.bound"),
     ("cast", "precision.float32"),
@@ -26,7 +27,7 @@ MUST_FIND = {
 #: The same defects, as other cases meet them.
 MAY_FIND = {("swiglu", "range.float32"), ("linear", "precision.float32")}
 DEFECTIVE = ["generator/*exponential_*", "generator/never_high/*", "swiglu/e*", "matmul/linear/dtype=float16,*k=53248"]
-DEFECTIVE += ["matmul/cast/dtype=float32,to=float8_e4m3fn", "sharing/out_of_memory"]
+DEFECTIVE += ["matmul/cast/dtype=float32,to=float8_e4m3fn", "matmul/core_linear/*", "sharing/out_of_memory"]
 
 
 def test_the_suite_finds_the_known_defects_and_no_others(cli):
@@ -38,6 +39,7 @@ def test_the_suite_finds_the_known_defects_and_no_others(cli):
     assert [run.status for run in runs] == [1, 1]
     assert {case.status for case in cases} == {"passed", "degraded", "failed", "unsupported"}
     assert MUST_FIND <= found <= MUST_FIND | MAY_FIND
+    assert {case.dtype for case in cases if case.op in ("swiglu", "linear") and case.status == "failed"} == {"float16"}
 
 
 MANY_SHAPES = """
