@@ -17,6 +17,7 @@ DESCRIPTIONS = {
     "devices": "(least): takes all the cards of the run at once, and needs this many",
     "dtype": "(*names): needs these dtypes; a parameter that holds a dtype adds this by itself",
     "memory": "(size): needs this many bytes on the card",
+    "reserves": "(size): needs this many bytes on the card, of which it touches few and the host holds none",
     "capability": f"(*names): needs these of {', '.join(CAPABILITIES)}",
 }
 
@@ -40,6 +41,10 @@ def memory(size: int) -> pytest.MarkDecorator:
     return pytest.mark.memory(size)
 
 
+def reserves(size: int) -> pytest.MarkDecorator:
+    return pytest.mark.reserves(size)
+
+
 def capability(*names: str) -> pytest.MarkDecorator:
     return pytest.mark.capability(*names)
 
@@ -53,6 +58,7 @@ class Needs:
     dtypes: tuple[str, ...] = ()
     memory: int = 0
     capabilities: tuple[str, ...] = ()
+    reserved: int = 0
 
     @classmethod
     def of(cls, marks: Iterable[pytest.Mark]) -> "Needs":
@@ -66,6 +72,7 @@ class Needs:
             found["dtype"],
             max(found["memory"], default=0),
             found["capability"],
+            max(found["reserves"], default=0),
         )
 
     def unmet(self, device_type: str, cards: int, traits: Traits) -> str | None:
@@ -80,9 +87,9 @@ class Needs:
         for name in self.capabilities:
             if name not in traits.capabilities:
                 return f"needs {name!r}, but on {traits.name} {CAPABILITIES[name]}"
-        if self.memory > traits.memory * MEMORY_SHARE:
+        if (size := self.memory + self.reserved) > traits.memory * MEMORY_SHARE:
             return (
-                f"needs {self.memory / GiB:.1f} GiB, and a case takes at most {MEMORY_SHARE:.0%} of "
+                f"needs {size / GiB:.1f} GiB, and a case takes at most {MEMORY_SHARE:.0%} of "
                 f"the card's {traits.memory / GiB:.1f} GiB: use a larger card"
             )
         return None

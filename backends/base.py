@@ -166,7 +166,7 @@ class Backend(TorchKernels, TorchCollectives):
 #: The methods under test: every kernel and collective.
 METHODS = frozenset(
     name
-    for half in (TorchKernels, TorchCollectives)
-    for name, member in vars(half).items()
+    for family in (*TorchKernels.__mro__, TorchCollectives)
+    for name, member in vars(family).items()
     if callable(member) and not name.startswith("_") and name not in ("ran", "attend", "attends_grouped", "join")
 )

@@ -42,6 +42,7 @@ class Specimen:
     replacements: dict[str, Replacement]
     area: str
     base: str = "cpu"
+    report: str = ""  #: The link to the public bug report that it imitates.
 
     @property
     def is_fault(self) -> bool:
@@ -61,7 +62,7 @@ class Specimen:
 
 
 def add(name: str, kind: str, deserves: Deserves, replacements: dict[str, Replacement], **where: str) -> None:
-    """`where` has the `area`, unless the first method is a declared op, and any `base` backend but the CPU."""
+    """`where` has the `area`, unless the first method is a declared op, and any `base` and `report`."""
     method = next(iter(replacements))
     name = f"{method.rstrip('_')}__{name}"
     assert name not in _known, name
@@ -92,7 +93,7 @@ def specimens() -> dict[str, Specimen]:
     from conformance.ops.faults import plant_in_every_op
 
     package = Path(__file__).parent
-    for path in sorted(package.glob("*/**/faults.py")):
+    for path in sorted(package.glob("*/**/faults*.py")):
         importlib.import_module(".".join([package.name, *path.relative_to(package).with_suffix("").parts]))
     plant_in_every_op()
     return _known

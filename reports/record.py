@@ -21,7 +21,8 @@ Reach = Literal["serving", "hardening", ""]
 Origin = Literal["own", "composed", "inherited", ""]
 
 DEFAULT_AREAS = (
-    *("generator", "swiglu", "attention", "weights", "norm", "rope", "matmul", "model"),
+    *("generator", "swiglu", "attention", "weights", "norm", "rope", "matmul"),
+    *("moe", "latent", "recurrent", "sampling", "model"),
     *("acquire", "sharing", "collectives"),
 )
 AREAS = (*DEFAULT_AREAS, "power")

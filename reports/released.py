@@ -6,6 +6,11 @@ from msgspec import structs
 
 from reports.record import Case, Reach, Status
 
+#: Every release has at least these default areas.
+AREAS = (
+    *("generator", "swiglu", "attention", "weights", "norm", "rope", "matmul", "model"),
+    *("acquire", "sharing", "collectives"),
+)
 #: Starts the message of a row that was only `degraded` although the device raised.
 RAISED = "the device raised "
 #: Those rows do not say whether the device still worked after an error, so its words must tell.

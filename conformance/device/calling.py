@@ -35,7 +35,7 @@ class PlacedCall:
         """Make the call, by default through the watched backend. Gives what it returned, by name."""
         method = getattr(on or self.backend, self.call.method)
         result = method(*self.on_device.args.values(), **self.on_device.kwargs)
-        names = self.call.op.returned
+        names = self.call.returned
         if len(names) < 2:
             return dict.fromkeys(names, result)
         if not isinstance(result, tuple | list) or len(result) != len(names):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -75,6 +76,12 @@ def fetch_changed(backend: Watched, t: Tensor) -> Tensor:
 
 def send_sparse(backend: Watched, t: Sparse) -> Tensor:
     """Made on the device, so that the host need not hold it."""
+    if t.fill is None:
+        buffer = backend.reserve(t.blank().nbytes).view(t.dtype).view(t.shape)
+        # Block by block, since the device's own indexing is in doubt at this size.
+        for block, content in zip(t.ids.tolist(), t.content, strict=True):
+            buffer[block].copy_(backend.to_device(content))
+        return buffer
     if not len(t.ids):
         return backend.to_device(t.blank())
     if t.blank().nbytes >= 1 << 31:
@@ -85,6 +92,8 @@ def send_sparse(backend: Watched, t: Sparse) -> Tensor:
 
 def fetch_sparse(backend: Watched, buffer: Tensor, like: Sparse) -> Sparse:
     """The blocks that hold anything but the fill. They come in parts, so that the host need not hold the whole."""
+    if like.fill is None:
+        return replace(like, content=torch.stack([backend.to_host(buffer[block]) for block in like.ids.tolist()]))
     step, fill = math.ceil(like.blocks / 16), bits(like.blank())[0].flatten()[0].item()
     ids, contents = [], []
     for start in range(0, like.blocks, step):

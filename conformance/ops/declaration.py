@@ -14,10 +14,12 @@ from typing import Any
 from torch import Tensor
 
 from conformance import ops
+from conformance.oracle.compare import check_form
 from conformance.oracle.grids import FLOATS, Rows, grid
 from conformance.oracle.rounding import Expected
+from conformance.oracle.rules import Observations
 from conformance.oracle.sizes import is_model_width
-from conformance.oracle.tensors import Sparse
+from conformance.oracle.tensors import Sparse, dense
 
 #: One output of a reference: values within bounds, or a tensor that the result must equal bit for bit.
 Answer = Expected | Tensor | Sparse
@@ -92,6 +94,13 @@ class Op:
     other_sample: Sample | None = None
     #: Some 10^4 results of both signs, whose terms do not cancel. None where nothing is computed.
     bias_sample: Sample | None = None
+    #: By optional keyword, the parameters of the samples that switch it on.
+    options: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    #: By optional keyword, the outputs of a call that sets it, where they differ.
+    outputs_with: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    #: Where several results are right: `for_choice(call, got, observed)` checks the kernel's choice, and gives the
+    #: answers for the choice that it made. `got` has the outputs by name, each of the reference's shape and dtype.
+    for_choice: Callable[["Call", Mapping[str, Tensor], Observations], tuple[Answer, ...]] | None = None
     #: The rule that a wrong result of an ordinary call breaks.
     rule: str = "precision.bound"
 
@@ -113,7 +122,8 @@ class Op:
     def serves(self, row: Mapping[str, Any]) -> bool:
         """Whether an engine makes the call of a case with these parameters."""
         if layout := row.get("layout"):
-            viewed = self.arguments if row["argument"] == "all" else [row["argument"]]
+            required = [name for name in self.arguments if name not in self.options]
+            viewed = required if row["argument"] == "all" else [row["argument"]]
             if not all(self.arguments[name].is_served_as(layout) for name in viewed):
                 return False
         return self.is_served(**row)
@@ -154,6 +164,15 @@ class Call:
         return declared()[self.method]
 
     @property
+    def outputs(self) -> Sequence[str]:
+        changed = (outputs for option, outputs in self.op.outputs_with.items() if self.kwargs.get(option))
+        return next(changed, self.op.outputs)
+
+    @property
+    def returned(self) -> list[str]:
+        return [name for name in self.outputs if name not in self.op.arguments]
+
+    @property
     def tensors(self) -> dict[str, Tensor | Sparse]:
         values = self.args | self.kwargs
         return {name: value for name, value in values.items() if isinstance(value, Tensor | Sparse)}
@@ -161,10 +180,18 @@ class Call:
     def __getitem__(self, name: str) -> Any:
         return (self.args | self.kwargs)[name]
 
-    def answers(self) -> dict[str, Answer]:
-        """The reference's, by output."""
+    def answers(
+        self, got: Mapping[str, Tensor | Sparse] | None = None, observed: Observations | None = None
+    ) -> dict[str, Answer]:
+        """The reference's, by output. Where the op has a choice, they are for the one that `got` shows."""
         found = self.op.reference(*self.args.values(), **self.kwargs)
-        return dict(zip(self.op.outputs, found if isinstance(found, tuple) else [found], strict=True))
+        answers = dict(zip(self.outputs, found if isinstance(found, tuple) else [found], strict=True))
+        if got is None or self.op.for_choice is None:
+            return answers
+        for name, answer in answers.items():
+            check_form(got[name], answer)
+        whole = {name: dense(result) for name, result in got.items()}
+        return dict(zip(self.outputs, self.op.for_choice(self, whole, observed or Observations()), strict=True))
 
     def expected(self) -> Expected:
         """The reference's first output, which has bounds."""

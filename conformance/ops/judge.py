@@ -31,7 +31,7 @@ def judge(device: Device, call: Call, rule: str = "", program: calling.Exercise 
 
 
 def check_outputs(observed: Observations, call: Call, outputs: Outputs, rule: str, context: str = "") -> None:
-    for name, answer in call.answers().items():
+    for name, answer in call.answers(outputs, observed).items():
         where = f"{context}in {name}, " if len(outputs) > 1 else context
         if isinstance(answer, Expected):
             check_close(observed, dense(outputs[name]), answer, rule, where)
@@ -60,14 +60,13 @@ def layout_rule(layout: str) -> str:
     return "layout.any" if "unaligned" in layout else "layout.aligned"
 
 
-def judge_history(device: Device, first: Call, other: Call) -> None:
+def judge_history(device: Device, first: Call, other: Call, *, repeats: int = REPEATS) -> None:
     """Follow a call with others of its shape that differ in everything, or in just one argument, many times over."""
     calls = [first, other]
     for name, value in (first.args | first.kwargs).items():
         if isinstance(value, Tensor | float):
             calls += [first, first.given(**{name: other[name]})]
     device.judged += [Judged(first, judge), *map(Judged, calls[1:])]
-    repeats = REPEATS
     if first[first.op.first].dtype in (torch.float16, torch.float32):
         repeats //= 8  # What wears out with use does so in the serving dtypes too.
     seen, intact = device.run(calling.alternate, calls, repeats)

@@ -93,6 +93,8 @@ def check_close(observed: Observations, got: Tensor, expected: Expected, rule: s
     over_should, keyless = Excess(), Excess()
     for part in expected.parts:
         block = grouped[part.where].double()
+        if part.unjudged is not None:
+            block = torch.where(part.unjudged, part.want, block)
         keyed = None
         if part.keyless is not None:
             keyless.add(block, part, part.bound, expected, part.keyless)

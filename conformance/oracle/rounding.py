@@ -50,6 +50,7 @@ class Part:
     bound: Tensor  #: SHOULD.
     coarse: Callable[[], Tensor]  #: What MUST adds to that. Few kernels need it computed.
     keyless: Tensor | None = None  #: The queries that see no key, which only a SHOULD covers.
+    unjudged: Tensor | None = None  #: The elements that may hold anything, such as those of padding.
     #: The elements whose own inputs are within the serving range, in a call that has others beyond it.
     in_range: Callable[[], Tensor] | None = None
 

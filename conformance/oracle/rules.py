@@ -30,6 +30,8 @@ RULES = {
     "edges.nan-row": Rule("MUST", "a row of NaN, as padding leaves, harms no other row"),
     "edges.no-key": Rule("SHOULD", "a query with no visible key gives zeros"),
     "edges.nan-slots": Rule("SHOULD", "NaN in unused cache slots has no effect"),
+    "choice.allowed": Rule("MUST", "a choice of experts, positions or tokens is one that ties and rounding explain"),
+    "state.float32": Rule("SHOULD", "a recurrent state is carried in float32"),
     "cache.write": Rule("MUST", "a cache write puts each token's bits in its slot, and padding nowhere"),
     "copy.exact": Rule("MUST", "a host-device copy has the same shape, dtype and bits, and memory of its own"),
     "random.replay": Rule("MUST", "a seed or a restored state replays"),

@@ -38,7 +38,7 @@ class Sparse:
     blocks: int
     ids: Tensor  #: Ascending.
     content: Tensor
-    fill: float
+    fill: float | None  #: None for memory that is only reserved on the device: nothing writes the rest, or reads it.
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -49,7 +49,7 @@ class Sparse:
         return self.content.dtype
 
     def blank(self) -> Tensor:
-        return torch.full((), self.fill, dtype=self.dtype).expand(self.shape)
+        return torch.full((), self.fill or 0.0, dtype=self.dtype).expand(self.shape)
 
     def holding(self, ids: Tensor) -> "Sparse":
         """An equal copy that has these blocks among its content."""

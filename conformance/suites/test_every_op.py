@@ -12,20 +12,24 @@ from conformance.harness.device import Device
 from conformance.harness.options import Options
 from conformance.ops import axes
 from conformance.ops.declaration import Call, Mask, Op, Sample, Values, declared
-from conformance.ops.judge import judge, judge_bias, judge_history, layout_rule
+from conformance.ops.judge import REPEATS, judge, judge_bias, judge_history, layout_rule
 from conformance.oracle.draw import Draw
 from conformance.oracle.grids import NARROW, grid
 from conformance.suites.released import RELEASED, subject
 
+RowsOf = Callable[[Op], Iterator[Row]]
 
-def derived(rows_of: Callable[[Op], Iterator[Row]]) -> Callable[[Test], Test]:
+
+def derived(rows_of: RowsOf, rows_of_options: RowsOf = lambda op: iter(())) -> Callable[[Test], Test]:
     """The test's rows of release 0.1.0, and then for each op all that those leave out."""
 
     def add(test: Test) -> Test:
         released = RELEASED.get(test.__name__, [])
         covered = {subject(row) for group in released for row in group.rows_for(Options())}
         rows = [row | {"op": op.name} for op in declared().values() for row in rows_of(op)]
-        for group in [cases(row for row in rows if subject(row) not in covered), *reversed(released)]:
+        rows = [row for row in rows if subject(row) not in covered]
+        rows += [row | {"op": op.name} for op in declared().values() for row in rows_of_options(op)]
+        for group in [cases(rows), *reversed(released)]:
             group(test)
         return test
 
@@ -34,6 +38,15 @@ def derived(rows_of: Callable[[Op], Iterator[Row]]) -> Callable[[Test], Test]:
 
 def each_dtype(op: Op) -> Iterator[Row]:
     yield from op.dtypes
+
+
+def each_option(op: Op) -> Iterator[Row]:
+    return (op.dtypes[0] | dict(switch) for switch in op.options.values())
+
+
+def each_option_briefly(op: Op) -> Iterator[Row]:
+    """What wears out with use does so without the option too."""
+    return (row | {"_repeats": 48} for row in each_option(op))
 
 
 def each_float(op: Op) -> Iterator[Row]:
@@ -48,14 +61,27 @@ def all_tensors(op: Op) -> str:
     return "all" if len(op.arguments) > 1 else op.first
 
 
+def views_of(op: Op, name: str, row: Row) -> Iterator[Row]:
+    argument = op.arguments[name]
+    may_repeat = isinstance(argument, Values | Mask) and name not in op.in_place
+    for layout, least_dimensions in LAYOUTS.items():
+        if len(argument.axes) >= least_dimensions and (layout != "expanded" or may_repeat):
+            yield row | {"argument": name, "layout": layout}
+
+
 def each_view(op: Op) -> Iterator[Row]:
     for row in op.dtypes:
         yield from grid(**row, argument=all_tensors(op), layout=["rows", "steps"])
-    for name, argument in op.arguments.items():
-        may_repeat = isinstance(argument, Values | Mask) and name not in op.in_place
-        for layout, least_dimensions in LAYOUTS.items():
-            if len(argument.axes) >= least_dimensions and (layout != "expanded" or may_repeat):
-                yield op.dtypes[0] | {"argument": name, "layout": layout}
+    for name in op.arguments:
+        if name not in op.options:
+            yield from views_of(op, name, op.dtypes[0])
+
+
+def each_view_of_an_option(op: Op) -> Iterator[Row]:
+    for name, row in zip(op.options, each_option(op), strict=True):
+        yield row | {"argument": all_tensors(op), "layout": "rows"}
+        if name in op.arguments:
+            yield from views_of(op, name, row)
 
 
 def each_unaligned(op: Op) -> Iterator[Row]:
@@ -68,7 +94,7 @@ def make(op: str, draw: Draw, sample: Sample | None = None, **sizes: Any) -> Cal
 
 
 @rule("layout.aligned")
-@derived(each_view)
+@derived(each_view, each_view_of_an_option)
 def test_view(device: Device, draw: Draw, op: str, argument: str, layout: str, **row: Any) -> None:
     judge(device, make(op, draw, **row).viewing(argument, layout), layout_rule(layout))
 
@@ -80,9 +106,9 @@ def test_unaligned(device: Device, draw: Draw, op: str, argument: str, layout: s
 
 
 @rule("effects.history")
-@derived(each_dtype)
-def test_history(device: Device, draw: Draw, op: str, **row: Any) -> None:
-    judge_history(device, make(op, draw, **row), make(op, draw, declared()[op].other_sample, **row))
+@derived(each_dtype, each_option_briefly)
+def test_history(device: Device, draw: Draw, op: str, repeats: int = REPEATS, **row: Any) -> None:
+    judge_history(device, make(op, draw, **row), make(op, draw, declared()[op].other_sample, **row), repeats=repeats)
 
 
 @rule("range.nan")
@@ -99,7 +125,7 @@ def test_nan(device: Device, draw: Draw, op: str, **row: Any) -> None:
 
 
 @rule("edges.nan-row")
-@derived(each_dtype)
+@derived(each_dtype, each_option)
 def test_nan_row(device: Device, draw: Draw, op: str, **row: Any) -> None:
     judge(device, axes.with_nan_row(make(op, draw, **row)), "edges.nan-row")
 
@@ -111,6 +137,6 @@ def test_bias(device: Device, draw: Draw, op: str, **row: Any) -> None:
 
 
 @rule("edges.empty")
-@derived(each_dtype)
+@derived(each_dtype, each_option)
 def test_empty(device: Device, draw: Draw, op: str, **row: Any) -> None:
     judge(device, axes.without_rows(make(op, draw, **row)), "edges.empty")

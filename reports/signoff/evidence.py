@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 from msgspec import structs
 
-from reports import explain, outcome, store
-from reports.record import DEFAULT_AREAS, FAILURES, Case, Run
+from reports import explain, outcome, released, store
+from reports.record import FAILURES, Case, Run
 from reports.signoff.compare import Change, Comparison
 from reports.signoff.policy import Scope, matches
 from reports.text import plural
@@ -56,7 +56,7 @@ def _of_the_catalogue(baseline: Run, candidate: Run, scope: Scope) -> Iterator[s
     if not any(map(scope.has_case, candidate.catalogue)):
         yield "the scope leaves no case to require"
     areas = {name.partition("/")[0] for name in candidate.catalogue}
-    for area in scope.areas or DEFAULT_AREAS:
+    for area in scope.areas or released.AREAS:
         if area not in areas and not any(case.area == area for case in candidate.cases):
             yield f"the candidate has no case of the area {area}"
     for pattern in scope.cases:

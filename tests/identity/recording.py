@@ -5,11 +5,12 @@ import zlib
 
 import torch
 
+from backends.base import METHODS
+from backends.collectives import TorchCollectives
 from backends.cpu import CpuBackend
-from backends.kernels import TorchKernels
 
 LOG = "CONFORMANCE_IDENTITY_LOG"
-HELPERS = {"ran", "attend", "attends_grouped", "to_device", "to_host", "generator", "stock_generator"}
+NOT_NOTED = {*vars(TorchCollectives), "to_device", "to_host", "generator", "stock_generator"}
 
 
 def note(*words):
@@ -48,6 +49,5 @@ def noted(name):
     return method
 
 
-for name, member in vars(TorchKernels).items():
-    if callable(member) and name not in HELPERS:
-        setattr(Recording, name, noted(name))
+for name in METHODS - NOT_NOTED:
+    setattr(Recording, name, noted(name))

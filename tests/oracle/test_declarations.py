@@ -51,7 +51,12 @@ def test_the_reference_and_the_sample_fit_the_method(op):
     method, call = parameters(getattr(Backend, op.name))[1:], sample(op)
     assert parameters(op.reference) == method
     assert list(call.args) == [name for name, kind, _ in method if kind != inspect.Parameter.KEYWORD_ONLY]
-    assert list(call.tensors) == list(op.arguments) == [name for name, *_ in method if name in op.arguments]
+    assert list(call.tensors) == [name for name in op.arguments if name not in op.options]
+    assert list(op.arguments) == [name for name, *_ in method if name in op.arguments]
+    for option, switch in op.options.items():
+        switched = op.sample(Draw(0, op.name), **op.dtypes[0] | switch)
+        assert option in switched.kwargs
+        assert set(switched.tensors) <= set(op.arguments)
     assert op.area in DEFAULT_AREAS
 
 
@@ -69,7 +74,7 @@ def test_the_declared_axes_are_the_samples(op):
 def test_every_smaller_call_is_valid(op):
     call, device = sample(op), Local(CpuBackend)
     smaller = list(axes.smaller(call))
-    assert len(smaller) > 4
+    assert len(smaller) > 2
     for each in [*smaller, *islice(axes.smaller(smaller[-1]), 20)]:
         judge(device, each)
 

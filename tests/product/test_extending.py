@@ -60,7 +60,7 @@ def project(cli):
 
 def test_a_new_op_gets_its_cases_faults_and_repro_from_its_declaration(cli, project):
     shutil.copytree(EXAMPLE / "conformance", project / "conformance", dirs_exist_ok=True)
-    with (project / "backends/kernels.py").open("a") as kernels:
+    with (project / "backends/kernels/elementwise.py").open("a") as kernels:
         kernels.write((EXAMPLE / "method.txt").read_text())
 
     done = cli.run("--backend", "cpu", "--case", "norm/step*", "--case", "*op=step")

@@ -4,16 +4,16 @@ from hashlib import sha256
 
 from msgspec import structs
 
-from reports import store
+from reports import released, store
 from reports.outcome import CORE_OPS
-from reports.record import DEFAULT_AREAS, BackendInfo, CardInfo, Case, Diagnosis, Run, Settings, Stack, Worst
+from reports.record import BackendInfo, CardInfo, Case, Diagnosis, Run, Settings, Stack, Worst
 from reports.signoff import bundle
 
 SWIGLU = "swiglu/values/dtype=bfloat16,width=64"
 DENSE = "attention/dense/dtype=bfloat16,keys=129"
 SPEED = "swiglu/speed/dtype=bfloat16,tokens=4096"
 IDS = [SWIGLU, "swiglu/values/dtype=float16,width=64", SPEED, DENSE, "attention/dense/dtype=float32,keys=129"]
-IDS += [f"{area}/basic" for area in DEFAULT_AREAS if area not in ("swiglu", "attention")]
+IDS += [f"{area}/basic" for area in released.AREAS if area not in ("swiglu", "attention")]
 
 HOSTILE = '=1+1</script><img src=x onerror="window.hit=1">|[a](http://127.0.0.1:1/) `*_'
 HOSTILE += "\x1b[31m\x1b]0;t\x07\x00]]>\u202e\r\n# z\n::error::z\n  ::stop::z ##[error]z"

@@ -64,6 +64,8 @@ def expected_values(answer: Answer, case: Case) -> dict[str, Tensor]:
         limit = part.bound if case.status == "degraded" else part.bound + part.coarse()
         if part.keyless is not None and case.rule != "edges.no-key":
             limit = limit.masked_fill(part.keyless, torch.inf)
+        if part.unjudged is not None:
+            limit = torch.where(part.unjudged, torch.inf, limit)
         want[part.where], bound[part.where] = part.want, limit
     return {"want": want.view(answer.shape), "bound": bound.view(answer.shape), "like": like}
 
@@ -71,10 +73,10 @@ def expected_values(answer: Answer, case: Case) -> dict[str, Tensor]:
 def kernel_source(number: int, call: Call, trace: Trace, through_adapter: bool) -> str:
     lines, variables = trace.lines, trace.outputs
     if through_adapter:
-        returned = {name: f"returned_{name}" for name in call.op.returned}
+        returned = {name: f"returned_{name}" for name in call.returned}
         lines = [f"{', '.join(returned.values()) or '_'} = backend.{call.method}({trace.arguments})"]
         variables = variables | returned
-    outputs = ", ".join(f"{name!r}: {variables.get(name)}" for name in call.op.outputs)
+    outputs = ", ".join(f"{name!r}: {variables.get(name)}" for name in call.outputs)
     head = f"def call_{number}(constants, {', '.join(trace.inputs)}):"
     return "\n    ".join([head, *trace.views, *lines, f"return {{{outputs}}}"])
 
@@ -149,7 +151,7 @@ def needs_the_adapter(repro: Reproduction) -> bool:
     """Values that no traced op made, such as a result from outside torch, would only be a copy of the wrong answer."""
     if any(t.is_floating_point() and t.dim() for trace in repro.traces for t in trace.constants):
         return True
-    return repro.gave_results and any(len(trace.outputs) < len(repro.calls[0].op.outputs) for trace in repro.traces)
+    return repro.gave_results and any(len(trace.outputs) < len(repro.calls[0].outputs) for trace in repro.traces)
 
 
 def write(folder: Path, repro: Reproduction, ambient: dict[str, str], seconds: float) -> tuple[bool, str]:

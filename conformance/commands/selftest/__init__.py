@@ -23,6 +23,7 @@ class Result:
     area: str
     kind: str
     is_fault: bool
+    report: str
     cases: int = 0
     seconds: float = 0.0
     caught_by: str = ""
@@ -48,7 +49,12 @@ def table(title: str, results: list[Result], key: Callable[[Result], str]) -> li
 
 
 def summary(results: list[Result]) -> str:
-    lines = [*table("area", results, lambda r: r.area), *table("kind", results, lambda r: r.kind)]
+    own = [result for result in results if not result.report]
+    reported = sorted((result for result in results if result.report), key=lambda result: result.report)
+    lines = [*table("area", own, lambda r: r.area), *table("kind", own, lambda r: r.kind)] if own else []
+    if reported:
+        lines += table("public bugs", reported, lambda r: r.area)
+        lines += [f"{'caught' if result.right else 'MISSED'} {result.report} {result.name}" for result in reported]
     for result in (result for result in results if not result.right):
         lines.append(f"{'MISSED' if result.is_fault else 'FALSE ALARM'} {result.name}, after {result.cases} cases")
         lines += [f"    {remark}" for remark in result.remarks[:3]]

@@ -75,7 +75,7 @@ class Examiner:
 
     def examine(self, name: str, controls: list[Control]) -> Result:
         specimen, start = specimens()[name], time.monotonic()
-        result = Result(name, specimen.area, specimen.kind, specimen.is_fault)
+        result = Result(name, specimen.area, specimen.kind, specimen.is_fault, specimen.report)
         installation = self.installation(f"conformance.faults:{name}")
         acceptable = {"passed", "unsupported"}
         if specimen.deserves == "passed-or-degraded":

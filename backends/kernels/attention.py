@@ -1,7 +1,4 @@
-"""The contract's kernels in plain torch ops, which run on any device. Adapters override those that have a fused form.
-
-No public method calls another, so overriding one changes exactly what is tested.
-"""
+"""Dense, packed and paged attention, and the cache write."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -10,6 +7,8 @@ from typing import Any, TypeVar
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from backends.kernels.common import Kernels
 
 T = TypeVar("T")
 NATIVE_GQA = torch.__version__ >= "2.5"
@@ -45,27 +44,7 @@ def heads_first(t: Tensor) -> Tensor:
     return t.transpose(0, 1).unsqueeze(0)
 
 
-class TorchKernels:
-    """The compute half of `Backend`. docs/specification.md gives each method's meaning."""
-
-    device_type = ""
-    device: torch.device
-
-    def ran(self, kernel: str, *, fused: bool) -> None:
-        """Note for the result which kernel serves the current call."""
-        vars(self).setdefault("kernels_run", {})[kernel] = fused
-
-    def to_device(self, t: Tensor) -> Tensor:
-        return t.to(self.device, copy=True, memory_format=torch.contiguous_format)
-
-    def to_host(self, t: Tensor) -> Tensor:
-        return t.to("cpu", copy=True, memory_format=torch.contiguous_format)
-
-    def swiglu(self, x: Tensor) -> Tensor:
-        self.ran("silu, mul", fused=False)
-        half = x.shape[-1] // 2
-        return F.silu(x[..., :half]) * x[..., half:]
-
+class AttentionKernels(Kernels):
     def attend(
         self, q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool, window: int | None, mask: Tensor | None
     ) -> Tensor:
@@ -165,61 +144,3 @@ class TorchKernels:
         live = (slots >= 0).nonzero()[:, 0]
         rows, block, offset = (t.to(k.device) for t in (live, slots[live] // size, slots[live] % size))
         k_cache[block, offset], v_cache[block, offset] = k.index_select(0, rows), v.index_select(0, rows)
-
-    def rms_norm(self, x: Tensor, weight: Tensor, *, eps: float) -> Tensor:
-        self.ran("mean, rsqrt, mul", fused=False)
-        wide = x.float()
-        return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)).to(x.dtype) * weight
-
-    def rope(self, x: Tensor, positions: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool = False) -> Tensor:
-        self.ran("index_select, mul, cat", fused=False)
-        half = cos.shape[1]
-        c, s = (table.index_select(0, positions)[:, None] for table in (cos, sin))
-        turned, rest = x[..., : 2 * half], x[..., 2 * half :]
-        a, b = (turned[..., 0::2], turned[..., 1::2]) if interleaved else (turned[..., :half], turned[..., half:])
-        pair = a * c - b * s, b * c + a * s
-        return torch.cat([torch.stack(pair, -1 if interleaved else -2).flatten(-2), rest], -1)
-
-    def linear(self, x: Tensor, weight: Tensor) -> Tensor:
-        self.ran("linear", fused=True)
-        return F.linear(x, weight)
-
-    def cast(self, t: Tensor, dtype: torch.dtype) -> Tensor:
-        self.ran("to", fused=True)
-        return t.to(dtype, copy=True)
-
-    def scaled_matmul(
-        self, a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, *, out_dtype: torch.dtype
-    ) -> Tensor:
-        self.ran("float32 matmul, mul", fused=False)
-        return ((a.float() @ b.float()) * scale_a * scale_b).to(out_dtype)
-
-    def generator(self) -> Any:
-        return torch.Generator(device=self.device)
-
-    def stock_generator(self) -> torch.Generator:
-        """What an engine that knows nothing of this device calls. An adapter must not put a workaround here."""
-        return torch.Generator(device=self.device)
-
-    def manual_seed(self, seed: int) -> None:
-        torch.manual_seed(seed)
-
-    def uniform_(self, t: Tensor, low: float, high: float, *, generator: Any) -> Tensor:
-        self.ran("uniform_", fused=True)
-        return t.uniform_(low, high, generator=generator)
-
-    def normal_(self, t: Tensor, mean: float, std: float, *, generator: Any) -> Tensor:
-        self.ran("normal_", fused=True)
-        return t.normal_(mean, std, generator=generator)
-
-    def exponential_(self, t: Tensor, *, generator: Any) -> Tensor:
-        self.ran("exponential_", fused=True)
-        return t.exponential_(generator=generator)
-
-    def random_(self, t: Tensor, low: int, high: int, *, generator: Any) -> Tensor:
-        self.ran("random_", fused=True)
-        return t.random_(low, high, generator=generator)
-
-    def multinomial(self, probs: Tensor, *, generator: Any) -> Tensor:
-        self.ran("multinomial", fused=True)
-        return torch.multinomial(probs, 1, generator=generator)[:, 0]
