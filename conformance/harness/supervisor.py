@@ -9,9 +9,9 @@ needs no plugin. Every other process is a new interpreter in the user's own envi
 
 import contextlib
 import gc
-import importlib
 import json
 import os
+import pkgutil
 import select
 import shutil
 import signal
@@ -20,6 +20,7 @@ import subprocess
 import sys
 import tempfile
 import traceback
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
@@ -27,15 +28,18 @@ from conformance.harness.runtime import HOST_ENVIRONMENT, die_with_parent, pytho
 
 SOCKET = "supervisor"
 CAN_FORK = sys.platform == "linux"
-#: What most device processes would otherwise import for themselves.
-PRELOADED = ("backends.cpu", "conformance.system.collectives", "conformance.ops.generator.programs")
+#: What most device processes would otherwise do for themselves: modules to import, and functions to call.
+PRELOADED = (
+    *("backends.cpu", "conformance.system.collectives", "conformance.ops.generator.programs"),
+    "conformance.ops.declaration:declared",
+)
 
 
 class Supervisor:
     """The run's handle on that process, and the scratch folder that the process removes at its end."""
 
-    def __init__(self, forks: bool = True) -> None:
-        """Without `forks` it imports no torch, and so works where torch does not."""
+    def __init__(self, preloaded: Sequence[str] = PRELOADED) -> None:
+        """With nothing `preloaded` it imports no torch, and so works where torch does not."""
         # A socket's path may be only about 100 bytes long.
         parent = None if len(tempfile.gettempdir()) < 64 else "/tmp"
         self.scratch = Path(tempfile.mkdtemp(prefix="conformance-", dir=parent))
@@ -43,7 +47,7 @@ class Supervisor:
             listener.bind(str(self.scratch / SOCKET))
             listener.listen(128)
             self.process = subprocess.Popen(
-                python_command(__name__, str(listener.fileno()), str(self.scratch), str(forks)),
+                python_command(__name__, str(listener.fileno()), str(self.scratch), *preloaded),
                 stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL,
                 pass_fds=[listener.fileno()],
@@ -114,7 +118,7 @@ def start(line: socket.socket, children: dict[int, socket.socket], user_environm
         os.close(descriptor)
 
 
-def preload() -> None:
+def preload(names: list[str]) -> None:
     os.environ.update(HOST_ENVIRONMENT)
     reuse_memory()
     gc.disable()
@@ -123,11 +127,9 @@ def preload() -> None:
         import torch
 
         torch.empty(1)  # The allocator reads its variables at first use, and a child gets the user's back.
-        for name in PRELOADED:
-            importlib.import_module(name)
-        from conformance.ops.declaration import declared
-
-        declared()
+        for name in names:
+            if callable(found := pkgutil.resolve_name(name)):
+                found()
     gc.freeze()
     gc.enable()
 
@@ -143,8 +145,8 @@ def main() -> None:
     signal.signal(signal.SIGCHLD, lambda *_: None)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     try:
-        if sys.argv[3] == "True":
-            preload()
+        if names := sys.argv[3:]:
+            preload(names)
         while True:
             doomed &= set(children.values())
             ready = select.select([sys.stdin, wake, listener, *set(children.values()) - doomed], [], [])[0]

@@ -81,7 +81,7 @@ def examine(name: str, seconds: float = SECONDS) -> Examination:
     if vendor and not host(vendor).traces():
         return Examination(absent=True)
     result = Examination(simulated=machine.is_stand_in())
-    supervisor = Supervisor(forks=False)
+    supervisor = Supervisor(preloaded=[])
     with closing(supervisor), asking(Process(supervisor.scratch, {}, plugins=True), seconds) as device:
         # It imports torch while the host is examined.
         device.submit(import_torch)

@@ -9,12 +9,21 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from conformance.harness.options import whole_number
 from reports.outcome import Exit, UsageError
 from reports.record import DEFAULT_AREAS
+
+#: For each fault, the case that caught it. Trying that first only saves time: it has to catch the fault again.
+CATCHES = Path(__file__).with_name("catches.tsv")
+
+
+@cache
+def earlier_catches() -> dict[str, str]:
+    return dict(line.split("\t") for line in CATCHES.read_text().splitlines())
 
 
 @dataclass
@@ -65,6 +74,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--area", action="append", choices=DEFAULT_AREAS, help="only this area's specimens; repeatable")
     parser.add_argument("--only", action="append", metavar="NAME", help="only specimens that match this pattern")
     parser.add_argument("--seed", type=whole_number(0), default=0, metavar="N", help="seed of all inputs (default: 0)")
+    parser.add_argument("--remember", action="store_true", help="in a checkout: note each catch, to try it first")
     parser.add_argument("-v", "--verbose", action="store_true", help="name each specimen and the case that caught it")
 
 
@@ -77,12 +87,12 @@ def work(scratch: Path, seed: int, method: str, *args: Any) -> Any:
 def main(args: argparse.Namespace) -> Exit:
     from conformance.harness.context import cores
     from conformance.harness.runtime import HOST_ENVIRONMENT, die_with_parent
-    from conformance.harness.supervisor import Supervisor
+    from conformance.harness.supervisor import PRELOADED, Supervisor
 
     with tempfile.TemporaryDirectory() as leases:
         # Simulated cards of its own, so that it neither waits for a run nor disturbs one.
         os.environ.update(HOST_ENVIRONMENT, CONFORMANCE_LEASE_DIR=leases, CONFORMANCE_SIM="cards=2")
-        supervisor, workers = Supervisor(), min(cores(), 8)
+        supervisor, workers = Supervisor([*PRELOADED, "conformance.faults:specimens"]), min(cores(), 8)
         pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), die_with_parent)
         try:
             return examine_all(args, lambda *job: pool.submit(work, supervisor.scratch, args.seed, *job), workers)
@@ -120,4 +130,9 @@ def examine_all(args: argparse.Namespace, submit: Any, workers: int) -> Exit:
         else:
             print("." if result.right else "F", end="" if len(results) % 100 else "\n", flush=True)
     print(f"\n\n{summary(results)}")
+    if args.remember:
+        catches = earlier_catches() | {result.name: result.caught_by for result in results if result.caught_by}
+        CATCHES.write_text(
+            "".join(f"{name}\t{catches[name]}\n" for name in sorted(catches.keys() & specimens().keys()))
+        )
     return Exit.OK if all(result.right for result in results) else Exit.FAILED

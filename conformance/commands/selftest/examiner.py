@@ -2,13 +2,14 @@
 
 import time
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
 import torch
 
-from conformance.commands.selftest import Result
+from backends.base import METHODS
+from conformance.commands.selftest import Result, earlier_catches
 from conformance.faults import Specimen, specimens
 from conformance.harness.case_run import CaseRun, assignments
 from conformance.harness.catalogue import CaseSpec, catalogue
@@ -41,9 +42,17 @@ class Examiner:
         self.scratch, self.options = scratch, Options(seed=seed, area=list(DEFAULT_AREAS))
         self.specs = {spec.id: spec for spec in catalogue(self.options)}
         self.holder = CardHolder(scratch, 1)
+        self.cpu = self.installation("cpu")
 
     def installation(self, name: str) -> Installation:
         return survey(self.scratch, Options(backend=[name]))[0]
+
+    def planted(self, specimen: Specimen) -> Installation:
+        name = f"conformance.faults:{specimen.name}"
+        if specimen.base == "cpu" and specimen.replacements.keys() <= METHODS:
+            # It would say the same of the machine as its base, and asking takes longer than most catches.
+            return replace(self.cpu, name=name, simulated=True)
+        return self.installation(name)
 
     def attempt(self, spec: CaseSpec, installation: Installation) -> tuple[Case, set[str]]:
         # The last card, whose index is not 0 where there are several.
@@ -61,7 +70,7 @@ class Examiner:
         return passed
 
     def relevant(self, specimen: Specimen, controls: list[Control]) -> list[CaseSpec]:
-        """The cases that call a replaced method: bfloat16 first, and each test's quick ones before any slow one."""
+        """The cases that call a replaced method: its last catch, then bfloat16 first, and each test's quick ones before any slow one."""
         called = set(specimen.replacements) & {method for control in controls for method in control.methods}
         spent: dict[object, float] = defaultdict(float)
         order = {}
@@ -71,12 +80,13 @@ class Examiner:
                 other = not in_bfloat16(spec)
                 spent[spec.test, other] += control.seconds
                 order[control.id] = spec.area != specimen.area, other, spent[spec.test, other]
-        return [self.specs[name] for name in sorted(order, key=order.__getitem__)]
+        names = sorted(order, key=lambda name: (name != earlier_catches().get(specimen.name), order[name]))
+        return [self.specs[name] for name in names]
 
     def examine(self, name: str, controls: list[Control]) -> Result:
         specimen, start = specimens()[name], time.monotonic()
         result = Result(name, specimen.area, specimen.kind, specimen.is_fault, specimen.report)
-        installation = self.installation(f"conformance.faults:{name}")
+        installation = self.planted(specimen)
         acceptable = {"passed", "unsupported"}
         if specimen.deserves == "passed-or-degraded":
             acceptable.add("degraded")
