@@ -70,7 +70,7 @@ class Examiner:
         return passed
 
     def relevant(self, specimen: Specimen, controls: list[Control]) -> list[CaseSpec]:
-        """The cases that call a replaced method: its last catch, then bfloat16 first, and each test's quick ones before any slow one."""
+        """The cases that call a replaced method: its last catch, then those in bfloat16, the quick ones first."""
         called = set(specimen.replacements) & {method for control in controls for method in control.methods}
         spent: dict[object, float] = defaultdict(float)
         order = {}
