@@ -112,7 +112,11 @@ def examine_all(args: argparse.Namespace, submit: Any, workers: int) -> Exit:
     ]
     if not chosen:
         raise UsageError("no specimen matches --area and --only")
-    areas = {base: {s.area for s in chosen if s.base == base} for base in dict.fromkeys(s.base for s in chosen)}
+    areas: dict[str, set[str]] = defaultdict(set)
+    for specimen in chosen:
+        # Some faults of one area show only in another's cases.
+        caught_in = earlier_catches().get(specimen.name, specimen.area).partition("/")[0]
+        areas[specimen.base] |= {specimen.area, caught_in}
     if not (args.area or args.only):
         areas["cpu"] = set(DEFAULT_AREAS)
     print(f"finding the cases that the plain backends pass, for {len(chosen)} specimens", flush=True)
