@@ -100,7 +100,7 @@ def traits(case: Case) -> dict[str, str]:
 
 def facts(case: Case) -> dict[str, str]:
     """What a reader needs of one case beyond its message, by label. Only stderr has several lines."""
-    found = {"rule": case.rule, **traits(case)}
+    found = {"rule": ", ".join([case.rule, *case.also_broken]), **traits(case)}
     if case.worst:
         found |= {"worst element": str(case.worst.index), "expected": case.worst.expected, "got": case.worst.got}
         found["bound"] = case.worst.bound

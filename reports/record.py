@@ -67,6 +67,7 @@ class Case(Struct, omit_defaults=True, gc=False):
     worst: Worst | None = None
     kernels: dict[str, bool] = {}  #: Each kernel that ran, and whether it is fused.
     origin: Origin = ""
+    also_broken: list[str] = []  #: The SHOULDs that it broke besides `rule`. The rows of release 0.1.0 do not say.
     reach: Reach = ""
     core: str = ""  #: For a core case, the call that it makes. Its other dtypes and block sizes have the same text.
     revision: int = 0  #: Of the inputs and bounds. The rows of release 0.1.0 have none, and count as revision 1.

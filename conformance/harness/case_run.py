@@ -14,7 +14,7 @@ from backends.spec import Card, Unsupported
 from conformance.harness import endings
 from conformance.harness.catalogue import CaseSpec
 from conformance.harness.device import Device
-from conformance.harness.errors import DeviceFault, HostFault
+from conformance.harness.errors import AdapterFault, DeviceFault, HostFault
 from conformance.harness.holder import CardHolder
 from conformance.harness.launcher import Launcher
 from conformance.harness.lease import host_memory
@@ -123,13 +123,14 @@ class CaseRun:
                 endings.explain(case, ending, self)
             else:
                 case.status, case.message = "passed", ""
-        if "device" in vars(self) and not self._keeps_process(case):
+        if "device" in vars(self) and not self._keeps_process(case, ending):
             self.holder.retire()
         if case.cause:
             case.repeat = self._repeat_command()
         case.seconds = round(time.monotonic() - self._started, 4)
         case.ratio = None if observed.ratio is None else float(f"{observed.ratio:.4g}")
         case.kernels, case.flaky = observed.kernels, observed.flaky
+        case.also_broken = sorted({shortfall.rule for shortfall in observed.shortfalls} - {case.rule})
         case.notes, case.timings = observed.notes, observed.timings
         origins = [origin for method, origin in observed.methods if method == case.op]
         case.origin = min(origins, key=ORIGINS.index, default="")
@@ -151,13 +152,13 @@ class CaseRun:
             return self.observed.shortfalls[0]
         return ending
 
-    def _keeps_process(self, case: Case) -> bool:
+    def _keeps_process(self, case: Case, ending: Exception | None) -> bool:
         if self.device.tainted:
             return False
         if case.status == "failed":
             # A wrong answer may come from corrupted state, so where a new process costs nothing it gets one.
             return not self.installation.restarts_at_once
-        return case.status in ("passed", "degraded", "unsupported")
+        return case.status in ("passed", "degraded", "unsupported") or isinstance(ending, AdapterFault)
 
     def _repeat_command(self) -> str:
         takes_cards = self.cards and not self.installation.is_host

@@ -13,7 +13,7 @@ from urllib.parse import quote
 from backends.spec import Card, Traits, Unsupported
 from conformance.device import server
 from conformance.harness.device import Device
-from conformance.harness.errors import DeviceFault
+from conformance.harness.errors import AdapterFault, DeviceFault
 from conformance.harness.lease import Leases, lease_names
 from conformance.harness.process import Process
 from conformance.harness.runtime import reuse_memory
@@ -70,7 +70,7 @@ class CardHolder:
         self._process: Process | None = None
         self._holding: tuple[str, int] | None = None
         self._traits: dict[tuple[str, int], Traits] = {}
-        self._lost: dict[tuple[str, int], DeviceFault] = {}
+        self._lost: dict[tuple[str, int], DeviceFault | AdapterFault] = {}
 
     def open(self, installation: Installation, card: Card, cold: bool = False, pinned: bool = True) -> Process:
         """A new process that holds the card."""
@@ -98,7 +98,7 @@ class CardHolder:
         """For a card that nobody holds. If it cannot be had, all its later cases end at once with that cause."""
         try:
             return self.open(installation, card, cold)
-        except DeviceFault as fault:
+        except (DeviceFault, AdapterFault) as fault:
             self._lost[installation.name, card.index] = fault
             raise lost(fault) from None
 
@@ -150,6 +150,8 @@ def publish(path: Path, traits: Traits) -> None:
     draft.replace(path)
 
 
-def lost(fault: DeviceFault) -> DeviceFault:
+def lost(fault: DeviceFault | AdapterFault) -> Exception:
+    if isinstance(fault, AdapterFault):
+        return AdapterFault(str(fault))
     message = f"the card could not be acquired: {fault}"
     return DeviceFault("error", message, op="acquire", signal=fault.signal, stderr=fault.stderr)

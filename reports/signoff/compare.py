@@ -223,8 +223,10 @@ def _fall(old: Case, new: Case) -> str:
         return "a lower status"
     if not old.status == new.status == "degraded":
         return ""
-    if old.rule != new.rule:
-        return f"it broke {old.rule} before, and now {new.rule}"
+    broken = [new.rule] if released.is_old(old) else [new.rule, *new.also_broken]
+    for rule in broken:
+        if rule not in (old.rule, *old.also_broken):
+            return f"it broke {old.rule} before, and now {rule}"
     return _growth(old, new, FAR_LARGER)
 
 

@@ -150,6 +150,11 @@ class CorrectsErrorsUnderLoad(SimBackend):
         return replace(super().telemetry(card), ecc_corrected=self.count)
 
 
+class LosesDataUnderLoad(CorrectsErrorsUnderLoad):
+    def telemetry(self, card):
+        return replace(super().telemetry(card), ecc_corrected=0, ecc_uncorrected=self.count)
+
+
 class HasNoPowerSensor(SimBackend):
     def telemetry(self, card):
         return replace(super().telemetry(card), watts=None)

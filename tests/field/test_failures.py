@@ -85,7 +85,10 @@ def test_a_trip_is_named_by_its_case_the_next_run_and_doctor(cli):
     assert tripped.status == 1
     assert tripped.cases[0].notes["reached"].startswith("2 cards, prefills of 1024 tokens")
     again = run(cli, "", *POWER, "--area", "acquire", cases=["power/*", "acquire/preflight"])
-    assert {(case.area, case.status) for case in again.cases} == {("power", "failed"), ("acquire", "degraded")}
+    assert {(case.rule, case.status) for case in again.cases} == {
+        ("power.supply", "failed"),
+        ("power.history", "degraded"),
+    }
     for case in [*tripped.cases, *again.cases]:
         assert case.diagnosis.id == fault
         assert step in case.message

@@ -28,6 +28,7 @@ POWER = {
     "WrongUnderLoad": ("failed", "power.results", "rank 0 under 1 card, prefills of 8192 tokens"),
     "BrakesUnderLoad": ("failed", "power.brake", "on card 0 under 1 card, prefills of 8192 tokens"),
     "CorrectsErrorsUnderLoad": ("degraded", "power.corrected", "corrected ECC errors rose"),
+    "LosesDataUnderLoad": ("failed", "power.errors", "uncorrected ECC errors rose"),
     "HasNoPowerSensor": ("unsupported", "power.supply", "no power draw"),
 }
 

@@ -365,3 +365,11 @@ class RoundsByRank(CpuBackend):
     def all_reduce(self, t):
         super().all_reduce(t)
         return t.masked_fill_(t == 0, -0.0) if torch.distributed.get_rank() else t
+
+
+class CoarseAndUnsteady(CpuBackend):
+    turn = 1
+
+    def swiglu(self, x):
+        self.turn = -self.turn
+        return (super().swiglu(x.float()) * (1 + self.turn * 2.5 * 2**-11)).to(x.dtype)

@@ -49,6 +49,11 @@ def test_a_should_excuses_only_what_it_speaks_of(cli):
     }
 
 
+def test_a_row_has_every_should_that_was_broken(cli):
+    _, rows = run(cli, ["CoarseAndUnsteady"], ["swiglu/core_swiglu/dtype=float16,tokens=1"])
+    assert [(row.rule, row.also_broken) for row in rows.values()] == [("precision.float32", ["effects.repeat"])]
+
+
 def test_reach_selects_the_calls_that_engines_make(cli):
     everything, serving = (
         cli.run("--backend", "cpu", "--case", "swiglu/[ev][mi]*", *words, "--", "-n0")

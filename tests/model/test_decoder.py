@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from backends.cpu import CpuBackend
-from conformance.models.decoder import judge
+from conformance.models.decoder import judge, programs
 from conformance.oracle.rules import Violation
 from tests.model import kernels
 from tests.model.local import serve
@@ -68,6 +68,23 @@ def test_a_fault_is_caught_and_placed(backend, rule, where):
 def test_the_logits_alone_show_a_fault(backend, monkeypatch):
     monkeypatch.setattr(judge, "check_ops", lambda *_: None)
     assert [shortfall.rule for shortfall in serve(backend, BF16).shortfalls] == ["model.drift"]
+
+
+def test_a_lookup_that_changes_its_rows_is_caught(monkeypatch):
+    monkeypatch.setitem(programs.GLUE, "index_select", lambda t, index: t.index_select(0, index) * 1.01)
+    with pytest.raises(Violation, match="embedding") as caught:
+        serve(CpuBackend, BF16)
+    assert caught.value.rule == "model.lookup"
+
+
+def test_ways_that_are_each_near_the_reference_must_also_agree(monkeypatch):
+    gathered, reference = judge.gathered, judge.logits_and_limit
+    shifts = iter([0.0, torch.tensor([0.8, -0.8])[:, None, None]])
+    monkeypatch.setattr(judge, "logits_and_limit", lambda *args: (reference(*args)[0], 1.0))
+    monkeypatch.setattr(judge, "gathered", lambda *args: gathered(*args) + next(shifts))
+    with pytest.raises(Violation) as caught:
+        serve(CpuBackend, BF16)
+    assert caught.value.rule == "model.agreement"
 
 
 def test_a_broken_all_reduce_is_placed(cli):

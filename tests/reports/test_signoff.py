@@ -174,6 +174,7 @@ FALLS = {
     "a lower status": ({}, DEGRADED),
     "a refusal": ({}, {"status": "unsupported"}),
     "another rule": (DEGRADED, DEGRADED | {"rule": "range.nan"}),
+    "one more rule": (DEGRADED, DEGRADED | {"also_broken": ["effects.repeat"]}),
     "ten times the error": (DEGRADED, DEGRADED | {"ratio": 4390.0}),
     "a composed kernel": ({"kernels": {"flash": True}}, {"kernels": {"matmul, softmax": False}}),
     "its last fused part": ({"kernels": {"gather": False, "sdpa": True}}, {"kernels": {"gather": False, "bmm": False}}),

@@ -9,8 +9,9 @@ import tempfile
 import uuid
 from collections import Counter
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import msgspec
 
@@ -37,10 +38,14 @@ class Node:
     started: bool = False
     status: Exit | None = None
 
-    def extend_journal(self, news: bytes = b"") -> None:
+    @cached_property
+    def journal_file(self) -> IO[bytes]:
         self.directory.mkdir(parents=True, exist_ok=True)
-        with (self.directory / journal.JOURNAL).open("ab") as file:
-            file.write(news)
+        return journal.hold(self.directory)
+
+    def extend_journal(self, news: bytes = b"") -> None:
+        self.journal_file.write(news)
+        self.journal_file.flush()
 
     def blank(self) -> Run:
         """For a node that never listed its cases: those that this machine lists."""
@@ -58,7 +63,7 @@ class Node:
 
     def conclude(self, cause: str) -> None:
         """Write the node's run directory. `cause` is for the cases that have no result."""
-        self.extend_journal()
+        self.journal_file.close()
         run = journal.replay(self.directory)
         if run is None or not (run.cases or run.finished):
             run = self.blank()
