@@ -37,7 +37,7 @@ def check_outputs(observed: Observations, call: Call, outputs: Outputs, rule: st
             check_close(observed, dense(outputs[name]), answer, rule, where)
         else:
             # A copy has no error that a SHOULD could excuse.
-            check_same(outputs[name], answer, call.op.rule if rule in EXCUSES else rule, where)
+            check_same(outputs[name], answer, call.op.rule if rule in EXCUSES else rule, where, any_nan=True)
 
 
 def check_results(device: Device, call: Call, results: list[tuple[int, Outputs]], rule: str) -> None:

@@ -80,7 +80,8 @@ def rules_at_stake(got: Tensor, part: Part, rule: str) -> dict[str, Tensor]:
     if rule not in EXCUSES:
         return {rule: ~nan_expected, "range.nan": nan_expected}
     excused = EXCUSES[rule](got, part) | nan_expected
-    return {"precision.bound": ~excused, rule: excused}
+    must = "range.serving" if rule == "range.float32" else "precision.bound"
+    return {must: ~excused, rule: excused}
 
 
 def check_close(observed: Observations, got: Tensor, expected: Expected, rule: str, context: str = "") -> None:
@@ -110,8 +111,8 @@ def check_close(observed: Observations, got: Tensor, expected: Expected, rule: s
             observed.breach(excess.violation(name, level, got.numel(), context))
 
 
-def check_same(got: Tensor | Sparse, want: Tensor | Sparse, rule: str, context: str) -> None:
-    """Bit for bit, which only a MUST asks for."""
+def check_same(got: Tensor | Sparse, want: Tensor | Sparse, rule: str, context: str, any_nan: bool = False) -> None:
+    """Bit for bit, which only a MUST asks for. With `any_nan`, one NaN is as good as another."""
     assert RULES[rule].level == "MUST"
     check_form(got, want)
     total, ids = math.prod(want.shape), None
@@ -123,6 +124,10 @@ def check_same(got: Tensor | Sparse, want: Tensor | Sparse, rule: str, context: 
     if same_bits(got, want):
         return
     differs = (bits(got) != bits(want)).numpy()
+    if any_nan:
+        differs &= ~(got.float().isnan() & want.float().isnan()).numpy()
+    if not differs.any():
+        return
     first = tuple(int(i) for i in np.unravel_index(differs.argmax(), differs.shape))
     index = list(first) if ids is None else [int(ids[first[0]]), *first[1:]]
     example = f"At {index}: expected {with_bits(want[first])}, got {with_bits(got[first])}"

@@ -17,12 +17,13 @@ from conformance.harness.catalogue import catalogue
 from conformance.harness.options import Options
 from conformance.ops import activation, attention, axes, matmul, norm, rope
 from conformance.ops.declaration import Values, declared
-from conformance.ops.judge import BIAS_LIMIT, REPEATS, judge
+from conformance.ops.judge import BIAS_LIMIT, REPEATS, check_outputs, judge
 from conformance.oracle.compare import check_close
 from conformance.oracle.draw import Draw
 from conformance.oracle.grids import BF16
 from conformance.oracle.rounding import Expected, Part
 from conformance.oracle.rules import Observations, Violation
+from conformance.oracle.tensors import bits
 from reports.record import DEFAULT_AREAS
 from tests.model.local import Local
 
@@ -97,6 +98,16 @@ def test_an_op_has_its_own_cases_faults_and_documentation(op):
 def test_a_mistyped_name_gives_no_ordinary_call(make):
     with pytest.raises(KeyError, match="lrage"):
         make(Draw(0, ""))
+
+
+def test_a_copied_nan_may_become_another_nan_and_nothing_else():
+    call = axes.with_nan_row(sample(attention.WRITE))
+    written = call.answers()
+    bits(written["k_cache"])[written["k_cache"].isnan()] ^= 1
+    check_outputs(Observations(), call, written, "edges.nan-row")
+    written["k_cache"].nan_to_num_(0.0)
+    with pytest.raises(Violation, match="in k_cache, 256 of"):
+        check_outputs(Observations(), call, written, "edges.nan-row")
 
 
 def test_a_view_keeps_the_calls_other_layouts():

@@ -17,7 +17,6 @@ MUST_FIND = {
     ("stock_generator", "random.stock"),
     ("swiglu", "precision.float32"),
     ("swiglu", "range.serving"),
-    ("swiglu", "precision.bound"),
     ("to_device", "copy.exact"),
     ("linear", "precision.bound"),
     ("cast", "precision.float32"),
@@ -28,6 +27,7 @@ MUST_FIND = {
 MAY_FIND = {("swiglu", "range.float32"), ("linear", "precision.float32")}
 DEFECTIVE = ["generator/*exponential_*", "generator/never_high/*", "swiglu/e*", "matmul/linear/dtype=float16,*k=53248"]
 DEFECTIVE += ["matmul/cast/dtype=float32,to=float8_e4m3fn", "matmul/core_linear/*", "sharing/out_of_memory"]
+DEFECTIVE += ["attention/nan*/dtype=bfloat16,op=write_kv_cache"]  # Its write changes the bits of a NaN, as it may.
 
 
 def test_the_suite_finds_the_known_defects_and_no_others(cli):
