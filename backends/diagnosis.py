@@ -15,19 +15,11 @@ from backends.spec import Finding
 #: Most specific first: a vendor's own wording, then what any device may say.
 TABLE = {row.id: row for row in (*hpu.SIGNATURES, *npu.SIGNATURES, *cuda.SIGNATURES, *signature.SIGNATURES)}
 
-#: The diagnoses, and the words of any runtime, after which a device cannot be trusted.
+#: After these a device cannot be trusted.
 FAULTS = {
     *("cuda-access-lost", "cuda-gpu-lost", "cuda-memory-errors", "cuda-firmware-fault", "out-of-device-memory"),
     *("hpu-firmware-silent", "hpu-runtime-terminated", "npu-core-fault"),
 }
-FAULT_WORDS = re.compile(
-    r"illegal (memory )?(access|address|instruction)|misaligned address|invalid (address space|program counter)"
-    r"|device-side assert triggered|launch (failure|timed out)|hardware (stack error|exception)|execution_failed"
-    r"|(memory access|page|segmentation|device) fault|device[ _](is |was )?lost|sticky|\becc\b|out of memory"
-    r"|(aicore|aicpu|vector core) (error|exception|timeout)",
-    re.IGNORECASE,
-)
-
 Mask = Callable[[str], str]
 
 BLOCK = 2**20
@@ -52,11 +44,6 @@ def finding(id: str, evidence: str = "") -> Finding:
 def diagnose(text: str) -> list[Finding]:
     """Every known error in a text, most specific first."""
     return scan([text.encode(errors="ignore")])
-
-
-def is_device_fault(text: str) -> bool:
-    """Whether an error's text tells of a fault in the device, as opposed to a kernel that checked its arguments."""
-    return bool(FAULT_WORDS.search(text)) or any(found.id in FAULTS for found in diagnose(text))
 
 
 def diagnose_stream(stream: BinaryIO, mask: Mask = str) -> list[Finding]:

@@ -61,6 +61,8 @@ def load(name: str) -> "type[Backend]":
         if f"{module_name}.".startswith(f"{error.name}."):
             raise UnknownBackend(f"backend {name!r}: no module named {module_name!r}") from error
         raise
+    except (SyntaxError, NameError) as error:
+        raise UnknownBackend(f"backend {name!r} is no valid Python: {type(error).__name__}: {error}") from error
     found = getattr(module, class_name, None)
     if not (isinstance(found, type) and issubclass(found, Backend)):
         raise UnknownBackend(f"backend {name!r}: {module_name} has no subclass of backends.Backend named {class_name}")

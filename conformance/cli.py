@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import io
+import os
 import signal
 import sys
 import threading
@@ -23,28 +24,49 @@ COMMANDS = {
 }
 
 
+class Once(argparse.Action):
+    """Where argparse would drop all but the last value."""
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, value: Any, flag: str | None = None) -> None:
+        given = vars(namespace).setdefault("given_once", {})
+        if self.dest in given and given[self.dest] != value:
+            raise argparse.ArgumentError(self, "can be given only once")
+        given[self.dest] = value
+        setattr(namespace, self.dest, value)
+
+
 class Parser(argparse.ArgumentParser):
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(**settings)
+        self.register("action", None, Once)
+
     def error(self, message: str) -> NoReturn:
         from reports.outcome import UsageError
 
         raise UsageError(message)
 
 
-class UnreadOutput(io.FileIO):
-    """A reader that leaves, as `head` does, must change neither the work nor the exit status."""
+class Output(io.FileIO):
+    """Output that cannot be written must not stop the work. A reader that leaves, as `head` does, is no fault."""
+
+    failure: OSError | None = None
 
     def write(self, data: Any) -> int:
         try:
             return super().write(data)
         except BrokenPipeError:
-            return len(data)
+            pass
+        except OSError as error:
+            Output.failure = error
+        return len(data)
 
 
 def prepare_process() -> None:
-    if (stdout := sys.__stdout__) and stdout is sys.stdout:
-        output = io.BufferedWriter(UnreadOutput(stdout.fileno(), "w", closefd=False))
+    if sys.stdout is sys.__stdout__:
+        raw = Output(sys.stdout.fileno(), "w", closefd=False) if sys.stdout else Output(os.devnull, "w")
+        encoding = getattr(sys.stdout, "encoding", None)
         # By the line even into a pipe, so that a CI log shows what a run is waiting for.
-        sys.stdout = io.TextIOWrapper(output, stdout.encoding, "backslashreplace", line_buffering=True)
+        sys.stdout = io.TextIOWrapper(io.BufferedWriter(raw), encoding, "backslashreplace", line_buffering=True)
     if threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
         signal.signal(signal.SIGTERM, signal.default_int_handler)
 
@@ -73,7 +95,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     prepare_process()
     try:
-        return dispatch(list(sys.argv[1:] if argv is None else argv))
+        status = dispatch(list(sys.argv[1:] if argv is None else argv))
+        if status != Exit.OK or not Output.failure:
+            return status
+        status, message = Exit.INCOMPLETE, f"the output could not be written: {Output.failure}"
     except UsageError as error:
         status, message = Exit.USAGE, str(error)
     except (HostFault, OSError) as error:

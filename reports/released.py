@@ -4,16 +4,11 @@ import re
 
 from msgspec import structs
 
+from reports.faults import tells_of_device_fault
 from reports.record import Case, Reach, Status
 
 #: Starts the message of a row that was only `degraded` although the device raised.
 RAISED = "the device raised "
-#: Those rows do not say whether the device still worked after an error, so its words must tell.
-_DEVICE_FAULT = re.compile(
-    r"illegal (memory )?(access|address|instruction)|misaligned address|device-side assert|launch failure"
-    r"|(CUDA|HIP|ECC|aicore|vector core) (error|exception)|synStatus|device (is )?lost",
-    re.IGNORECASE,
-)
 #: Every overriding method was listed as a composed kernel, under its qualified name.
 _METHOD = re.compile(r"_?[A-Z]\w+\.[\w.<>]+|.*<locals>.*")
 
@@ -42,7 +37,7 @@ def _status(case: Case, reach: Reach) -> Status:
     any_layout = case.status == "degraded" and case.rule == "layout.any"
     if case.status != "error" and not forgiven:
         return "failed" if any_layout else case.status
-    if _DEVICE_FAULT.search(case.message):
+    if tells_of_device_fault(case.message):
         return "error"
     if forgiven and not any_layout:  # A clean refusal where only a SHOULD is tested.
         return "degraded"

@@ -3,10 +3,12 @@
 Every pattern starts at a fixed prefix or at the start of a word, so the time is linear in the text.
 """
 
+import json
 import os
 import re
 from collections.abc import Mapping
 from functools import lru_cache
+from urllib.parse import quote
 
 from reports.record import Run
 from reports.text import plain
@@ -26,6 +28,8 @@ _TOKENS = re.compile(
     | A[KS]IA[A-Z0-9]{16,}                                      # AWS
     | (?:xox[a-z]|xapp)-[\w-]{10,} | hooks\.slack\.com/services/[\w/]+
     | (?<![A-Za-z0-9])sk-[\w-]{20,}                             # OpenAI and its like
+    | AIza[\w-]{30,} | pypi-[\w-]{30,} | npm_\w{30,}            # Google, PyPI, npm
+    | (?<=[Ss]ignature=)[\w%+/=-]{16,} | (?<=[?&]sig=)[\w%+/=-]{16,}  # Signed URLs
     | nvapi-[\w-]{20,}                                          # NGC
     | (?<![\w-])eyJ[\w-]{8,}\.[\w-]{2,}\.[\w-]*                 # JWT
     | (?<=[Bb]earer[ ])[\w.~+/=-]{8,}
@@ -45,7 +49,7 @@ _SETTING = re.compile(r"(?i)(?:true|false|yes|no|on|off|none|null|-?\d{1,7}|\*{3
 
 _WORDS = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 _SECRET_WORD = re.compile(
-    r"\w*(?:TOKEN|SECRETS?|PASSWORD|PASSWD|APIKEY|CREDENTIALS?)"
+    r"\w*(?:TOKEN|SECRETS?|PASSWORD|PASSWD|(?:API|ACCESS|LICEN[CS]E|SECRET|PRIVATE)KEY|CREDENTIALS?)"
     r"|KEY|PASS|PASSPHRASE|PWD|PAT|LICEN[CS]E|AUTH|AUTHORIZATION|COOKIE"
 )
 #: Last words that make a name one about a secret, as in SSH_AUTH_SOCK.
@@ -59,7 +63,12 @@ _learned: set[str] = set()
 
 def mask(text: str) -> str:
     """The text with `***` in place of each secret."""
-    return _mask(text, known_values())
+    return _mask(text, _known_values())
+
+
+def mask_source(code: str) -> str:
+    """The same for a program, in which a name such as `token=` is no sign of a secret."""
+    return _mask_values(code, _known_values())
 
 
 def is_secret(name: str, value: str) -> bool:
@@ -74,7 +83,7 @@ def learn(variables: Mapping[str, str]) -> None:
 
 def mask_run(run: Run) -> None:
     """Mask, in place, all of a record that came from outside. Release 0.1.0 wrote it as it came."""
-    known = known_values()
+    known = _known_values()
 
     def masked(text: str) -> str:
         return text and _remembered(text, known)
@@ -99,7 +108,7 @@ def mask_run(run: Run) -> None:
             case.diagnosis.next_step = masked(case.diagnosis.next_step)
 
 
-def known_values() -> tuple[str, ...]:
+def _known_values() -> tuple[str, ...]:
     """Those learned and those in this process's environment. Longest first, since one may hold another."""
     return tuple(sorted(_learned | _secret_values(os.environ), key=lambda value: (-len(value), value)))
 
@@ -117,10 +126,13 @@ _remembered = lru_cache(maxsize=4096)(_mask)
 
 
 def _replace(text: str, known: tuple[str, ...]) -> str:
+    return _mask_pairs(_mask_values(text, known))
+
+
+def _mask_values(text: str, known: tuple[str, ...]) -> str:
     for value in known:
         text = text.replace(value, MASK)
-    text = _URL_CREDENTIALS.sub(MASK, text)
-    return _mask_pairs(_TOKENS.sub(MASK, text))
+    return _TOKENS.sub(MASK, _URL_CREDENTIALS.sub(MASK, text))
 
 
 def _mask_pairs(text: str) -> str:
@@ -156,9 +168,16 @@ def _is_named_secret(name: str, value: str) -> bool:
 def _secret_values(variables: Mapping[str, str]) -> set[str]:
     found = set()
     for name, value in variables.items():
-        if _is_named_secret(name, value):
+        # CI systems name a step or a cache by an ordinary word.
+        if _is_named_secret(name, value) and not name.endswith(("STEP_KEY", "CACHE_KEY")):
             found.add(value.strip())
         # A proxy's password may be printed without its address.
         for credentials in _URL_CREDENTIALS.findall(value):
             found.add(credentials.partition(":")[2])
-    return {value for value in found if len(value) >= SHORTEST}
+    found = {value for value in found if len(value) >= SHORTEST}
+    # As they are printed inside quotes or in a URL.
+    return found | {form for value in found for form in (repr(value)[1:-1], json.dumps(value)[1:-1], _quoted(value))}
+
+
+def _quoted(value: str) -> str:
+    return quote(value, safe="", errors="replace")

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
+from backends.spec import Unsupported
 from conformance.device.placing import Placed, fetch
 from conformance.device.watched import Watched
 from conformance.oracle.rules import Violation
@@ -86,7 +87,10 @@ def exercise(backend: Watched, call: "Call") -> Outcome:
     is_small = all(isinstance(t, Tensor) and t.numel() <= REPEATED_UP_TO for t in tensors)
     if is_small and not outcome.changed:
         kernel.restore_state()
-        again = kernel.read(kernel.launch())
+        try:
+            again = kernel.read(kernel.launch())
+        except Unsupported as limit:
+            raise Violation("effects.history", f"the same call was served and then declined: {limit}") from None
         if not same_outputs(first, again):
             outcome.results.append(again)
     return outcome

@@ -51,8 +51,9 @@ class Reply:
     kind: Literal["value", "unsupported", "violation", "unknown", "slip", "host", "error"]
     value: Any
     trace: str = ""
+    rule: str = ""
     op: str = ""  #: The backend method that went wrong.
-    op_returned: bool = False  #: It did so only when it was waited for.
+    refused: bool = False  #: It raised at once, and had not served the program before.
     methods: set[tuple[str, Origin]] = field(default_factory=set)
     kernels: dict[str, bool] = field(default_factory=dict)
 
@@ -73,7 +74,10 @@ def finish(backend: Watched, stderr: str) -> list[str]:
     backend.synchronize()
     kept.clear()
     backend.placed_before_error = []
-    return backend.host_fallbacks(stderr)
+    try:
+        return backend.host_fallbacks(stderr)
+    except (ArithmeticError, AttributeError, LookupError, NameError, TypeError, ValueError) as error:
+        raise AdapterSlip(f"the adapter's `host_fallbacks` failed: {describe(error)}") from None
 
 
 def describe(error: BaseException) -> str:
@@ -90,7 +94,7 @@ def explain(backend: Watched, error: BaseException) -> Reply:
     if isinstance(error, Unsupported):
         return Reply("unsupported", str(error))
     if isinstance(error, Violation):
-        return Reply("violation", (error.rule, str(error)))
+        return Reply("violation", str(error), rule=error.rule)
     if isinstance(error, registry.UnknownBackend):
         return Reply("unknown", str(error))
     if isinstance(error, AdapterSlip):
@@ -113,7 +117,7 @@ def answer(backend: Watched, program: Program, args: Any, kwargs: Any, keep: int
             reply = Reply("slip", f"the adapter's `documented_limit` failed on {describe(error)}: {slip}")
     if reply.kind == "value" and keep is not None:
         kept[keep], reply.value = reply.value, None
-    reply.op, reply.op_returned = backend.op, backend.op_returned
+    reply.op, reply.refused = backend.op, backend.refused
     reply.methods, reply.kernels = backend.methods, backend.kernels
     backend.forget()
     return reply

@@ -3,6 +3,7 @@
 import inspect
 import re
 import sys
+import traceback
 from collections.abc import Callable
 from dataclasses import asdict, is_dataclass
 from functools import partial
@@ -38,7 +39,7 @@ ANSWERS: dict[str, Any] = {
     "telemetry": Reading,
     "documented_limit": str | None,
 }
-UNKNOWN_KEYWORD = re.compile(r"got an unexpected keyword argument '(\w+)'")
+UNKNOWN_KEYWORD = re.compile(r"(\S+)\(\) got an unexpected keyword argument '(\w+)'")
 
 
 class AdapterSlip(Exception):
@@ -53,9 +54,15 @@ def unpacked(value: Any) -> Any:
 
 def checked(name: str, value: object) -> Any:
     try:
-        return msgspec.convert(unpacked(value), ANSWERS[name])
+        answer = msgspec.convert(unpacked(value), ANSWERS[name])
     except msgspec.ValidationError as error:
         raise AdapterSlip(f"the adapter's `{name}` is wrong: {error}") from None
+    # Ids reach the record as they are.
+    if name in ("cards", "preflight", "held", "modes", "device_type"):
+        for item in answer if isinstance(answer, list) else [answer]:
+            if not str(getattr(item, "id", item)).isprintable():
+                raise AdapterSlip(f"the adapter's `{name}` is wrong: an id has a control character")
+    return answer
 
 
 def ask(adapter: object, name: str) -> Any:
@@ -78,8 +85,9 @@ class Watched(LikeBackend):
 
     def forget(self) -> None:
         """Start on the next program."""
-        #: The method under way, and whether it has returned and is only being waited for.
-        self.op, self.op_returned = "", False
+        #: The method under way, and whether it raised at its first call, as one does that checks its arguments.
+        self.op, self.refused = "", False
+        self._returned: set[str] = set()
         self.methods: set[tuple[str, Origin]] = set()
         self.kernels: dict[str, bool] = {}
         self.placed: list[Placed] = []
@@ -108,19 +116,21 @@ class Watched(LikeBackend):
 
     def _call(self, name: str, *args: Any, **kwargs: Any) -> Any:
         method = getattr(self.raw, name)
-        self.op, self.op_returned, self._origins = name, False, []
+        self.op, self.refused, self._origins = name, False, []
         try:
             if name in self.overridden:
                 result = self._call_override(method, *args, **kwargs)
             else:
                 result = method(*args, **kwargs)
-        except TypeError as error:
-            decline_if_new_option(name, kwargs, error)
+        except Exception as error:
+            self.refused = name not in self._returned
+            if isinstance(error, TypeError):
+                decline_if_new_option(self.raw, name, kwargs, error)
             raise
         finally:
             origins = set(self._origins) or {"inherited"}
             self.methods.add((name, origins.pop() if len(origins) == 1 else "composed"))
-        self.op_returned = True
+        self._returned.add(name)
         # So that a late error is blamed on its own op.
         self.raw.synchronize()
         self.op = ""
@@ -141,19 +151,29 @@ class Watched(LikeBackend):
             given = f"{type(kernel).__name__} and {type(fused).__name__}"
             raise AdapterSlip(f"the adapter's call of `ran` is wrong: it takes a str and a bool, not {given}")
         self.kernels[str.__str__(kernel)] = fused
-        caller = sys._getframe(1).f_globals.get("__name__")
-        if caller in self._inherited_modules:
-            self._origins.append("inherited")
-        else:
+        callers = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]
+        inherited = [frame for frame in callers if frame.f_globals.get("__name__") in self._inherited_modules]
+        if callers[0] not in inherited:
             self._origins.append("own" if fused else "composed")
+        elif self.op in self.overridden and all(frame.f_code.co_name != self.op for frame in inherited):
+            # An override that builds on another inherited method, such as `attend`.
+            self._origins.append("composed")
+        else:
+            self._origins.append("inherited")
         type(self.raw).ran(self.raw, kernel, fused=fused)
 
 
-def decline_if_new_option(name: str, kwargs: dict[str, Any], error: TypeError) -> None:
+def decline_if_new_option(adapter: object, name: str, kwargs: dict[str, Any], error: TypeError) -> None:
     """An adapter written before a method gained an option declines the cases that need it."""
     from backends.base import Backend
 
-    if (found := UNKNOWN_KEYWORD.search(str(error))) and found[1] in kwargs:
-        parameter = inspect.signature(getattr(Backend, name)).parameters[found[1]]
-        if parameter.default is not parameter.empty:
-            raise Unsupported(f"the adapter's {name} does not take the option `{parameter.name}`") from None
+    found = UNKNOWN_KEYWORD.search(str(error))
+    if not found or found[2] not in kwargs:
+        return
+    function, keyword = found.groups()
+    members = [vars(owner).get(each) for owner in (adapter, *type(adapter).__mro__) for each in (name, "attend")]
+    # A library that the adapter calls may say the same, and that is an error.
+    is_the_adapters = any(getattr(member, "__qualname__", None) == function for member in members)
+    parameter = inspect.signature(getattr(Backend, name)).parameters[keyword]
+    if is_the_adapters and parameter.default is not parameter.empty:
+        raise Unsupported(f"the adapter's {name} does not take the option `{keyword}`") from None

@@ -18,6 +18,8 @@ END = 8000
 MARGIN = 2048
 #: Bytes of distinct lines that one case may print and still be searched whole.
 SEARCHED = 32 << 20
+#: The fields that the suite compares or acts on. Masking a word in one would change what the run does.
+IDENTIFIERS = {"id", "kind", "op", "rule", "methods", "overridden", "modes", "state", "severity", "device_type", "held"}
 OWN_FILES = "|".join(re.escape(str(Path(__file__).parents[1] / name)) for name in ("harness", "device"))
 #: In a traceback or a crash dump: the frames below the adapter's, each with its source, and the list of modules.
 OWN_FRAMES = re.compile(rf'^  File "(?:{OWN_FILES}|<string>).*\n(?:    .*\n)*|^Extension modules: .*\n?', re.MULTILINE)
@@ -38,18 +40,19 @@ def both_ends(head: str, tail: str) -> str:
 
 
 def cleaned(value: Any) -> Any:
-    """A reply, or a part of one, with all of its text made safe."""
+    """A reply, or a part of one, with its free text made safe."""
     if isinstance(value, str):
         return safe(value) if len(value) <= 2 * (END + MARGIN) else both_ends(value, value)
     if isinstance(value, Variables):
         learn(value)
         return value
     if isinstance(value, dict):
-        return {cleaned(key): cleaned(item) for key, item in value.items()}
+        return {key: cleaned(item) for key, item in value.items()}
     if type(value) in (list, tuple, set):
         return type(value)(map(cleaned, value))
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return dataclasses.replace(value, **{name: cleaned(item) for name, item in vars(value).items()})
+        texts = {name: cleaned(item) for name, item in vars(value).items() if name not in IDENTIFIERS}
+        return dataclasses.replace(value, **texts)
     return value
 
 

@@ -10,7 +10,7 @@ from backends.registry import UnknownBackend
 from backends.spec import Unsupported
 from conformance.device import server
 from conformance.device.server import Handle, Program
-from conformance.harness.boundary import OWN_FRAMES, SEARCHED
+from conformance.harness.boundary import OWN_FRAMES, SEARCHED, cleaned
 from conformance.harness.errors import AdapterFault, DeviceFault, HostFault
 from conformance.harness.process import Process
 from conformance.oracle.rules import Observations, Violation
@@ -62,16 +62,16 @@ class Device:
     def result(self) -> Any:
         reply = self._timed(self._allowances.popleft(), self.process.receive)
         self.observed.methods |= reply.methods
-        self.observed.kernels |= reply.kernels
+        self.observed.kernels |= {cleaned(name): fused for name, fused in reply.kernels.items()}
         if reply.kind in RAISED:
             raise RAISED[reply.kind](reply.value)
         if reply.kind == "violation":
-            raise Violation(*reply.value)
+            raise Violation(reply.rule, reply.value)
         if reply.kind == "error":
             self.tainted = True
             stderr = self.process.output.shown() + OWN_FRAMES.sub("", reply.trace)
             fault = DeviceFault("error", reply.value, op=reply.op, stderr=stderr)
-            fault.immediate = bool(reply.op) and not reply.op_returned
+            fault.immediate = reply.refused
             raise fault
         return reply.value
 

@@ -4,7 +4,7 @@ import re
 import traceback
 from typing import TYPE_CHECKING
 
-from backends.diagnosis import diagnose, is_device_fault
+from backends.diagnosis import FAULTS, diagnose
 from backends.spec import Finding, Unsupported, dtype_name
 from conformance.device import calling
 from conformance.harness.boundary import cleaned
@@ -15,6 +15,7 @@ from conformance.ops.judge import judge
 from conformance.oracle.compare import EXCUSES
 from conformance.oracle.draw import Draw
 from conformance.oracle.rules import RULES, Observations, Violation
+from reports.faults import tells_of_device_fault
 from reports.record import Case, Diagnosis
 
 if TYPE_CHECKING:
@@ -55,7 +56,8 @@ def is_clean_refusal(fault: DeviceFault, run: "CaseRun") -> bool:
     if not (fault.immediate and fault.op == run.spec.op and "device" in vars(run)):
         return False
     device = run.device
-    if is_device_fault(f"{fault}\n{device.process.output.searchable()}"):
+    said = f"{fault}\n{device.process.output.searchable()}"
+    if tells_of_device_fault(str(fault)) or any(found.id in FAULTS for found in diagnose(said)):
         return False
     try:
         if not device.run_within(run.options.timeout, calling.left_unharmed):

@@ -9,6 +9,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, Literal
 
+from conformance.cli import Once
 from conformance.models.config import Model
 from reports.outcome import UsageError
 from reports.record import AREAS, DEPTHS, Depth, Settings
@@ -75,15 +76,6 @@ def spelled(flag: str, value: Any) -> list[str]:
         return [word for each in value for word in spelled(flag, each)]
     # By itself, such a value would be taken for an option.
     return [f"{flag}={value}"] if str(value).startswith("-") else [flag, str(value)]
-
-
-class Once(argparse.Action):
-    """For an option that a user might take to be repeatable, where argparse would drop all but the last."""
-
-    def __call__(self, parser: Any, namespace: argparse.Namespace, value: Any, flag: str | None = None) -> None:
-        if getattr(namespace, self.dest, None) not in (None, value):
-            raise argparse.ArgumentError(self, "can be given only once")
-        setattr(namespace, self.dest, value)
 
 
 def whole_number(least: int) -> Callable[[str], int]:

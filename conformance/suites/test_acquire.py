@@ -40,7 +40,7 @@ def test_identity(launcher: Launcher, draw: Draw, by: str) -> None:
     with must_work("acquire.identity", f"a fresh process could not get its card by {by}"):
         device = launcher.open(pinned=by == "pin", cold=by == "index")
     check_computes(launcher, device, draw, "acquire.identity")
-    asked, held = launcher.card.id, device.run(programs.held)
+    asked, held = launcher.card.id, device.run(programs.held).id
     launcher.check("acquire.identity", held == asked, f"asked for the card with the id {asked}, but holds {held}")
 
 

@@ -46,7 +46,7 @@ def check_computes(launcher: Launcher, device: Device, draw: Draw, rule: str, wh
 def check_holds(device: Device, card: Card, rule: str) -> None:
     """Where the runtime cannot say which card it holds, the identity case says so and the others go on."""
     with contextlib.suppress(Unsupported):
-        held = device.run(programs.held)
+        held = device.run(programs.held).id
         device.check(rule, held == card.id, f"asked for card {card.index} with the id {card.id}, but holds {held}")
 
 

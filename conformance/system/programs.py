@@ -13,8 +13,9 @@ from conformance.device.server import Variables
 from conformance.device.watched import Watched
 
 
-def held(backend: Watched) -> str:
-    return backend.held()
+def held(backend: Watched) -> Card:
+    """Only its id is known."""
+    return Card(0, backend.held(), "")
 
 
 def card(backend: Watched) -> tuple[Traits, bool]:

@@ -373,3 +373,63 @@ class CoarseAndUnsteady(CpuBackend):
     def swiglu(self, x):
         self.turn = -self.turn
         return (super().swiglu(x.float()) * (1 + self.turn * 2.5 * 2**-11)).to(x.dtype)
+
+
+class GarbageOnce(Refuses):
+    served = False
+
+    def swiglu(self, x):
+        self.served, served = not self.served, self.served
+        return super().swiglu(x) if served else x[..., : x.shape[-1] // 2] + 12345
+
+
+class FaultsObscurely(Refuses):
+    error = "CUDA error: unknown error"
+
+
+class RefusesItsGrid(Refuses):
+    error = "CUDA error: invalid configuration argument"
+
+    def after(self, x):
+        os.write(2, b"card 0 (ECC enabled)\n")
+
+
+class ExitsInstead(Refuses):
+    def after(self, x):
+        sys.exit(7)
+
+
+class GathersOverAttend(CpuBackend):
+    def paged_attention(self, q, k_cache, v_cache, block_table, seq_lens, *, scale):
+        rows = []
+        for query, blocks, length in zip(q, block_table, seq_lens, strict=True):
+            k, v = (cache[blocks].flatten(0, 1)[:length].transpose(0, 1)[None] for cache in (k_cache, v_cache))
+            rows.append(self.attend(query[None, :, None], k, v, scale, False, None, None)[0, :, 0])
+        return torch.stack(rows)
+
+
+class CallsAnOldLibrary(CpuBackend):
+    def rope(self, x, positions, cos, sin, **options):
+        def library_rope(*args):
+            return CpuBackend().rope(*args)
+
+        return library_rope(x, positions, cos, sin, **options)
+
+
+class SlipsInItsHook(CpuBackend):
+    def host_fallbacks(self, stderr):
+        return stderr.no_such_method()
+
+
+class NeedsItsTuning(CpuBackend):
+    def swiglu(self, x):
+        raise RuntimeError("launch grid too large" if Path("data.txt").exists() else "data.txt not found")
+
+
+class NeedsItsLicence(CpuBackend):
+    def load(self):
+        if not Path("data.txt").exists():
+            sys.exit("data.txt not found")
+
+    def swiglu(self, x):
+        os.abort()

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from urllib.parse import quote
 
 import pytest
 
@@ -33,6 +34,7 @@ def run_one(cli, name, **env):
         ("Chatters", "passed", 0, ""),
         ("NeverRepeatsItself", "not-run", 3, "too much to search"),
         ("FillsTheDisk", "not-run", 3, "No space left"),
+        ("SlipsInItsHook", "not-run", 3, "`host_fallbacks` failed"),
         ("FusesByNumber", "not-run", 3, "`ran` is wrong"),
     ],
 )
@@ -146,6 +148,33 @@ def test_a_reader_that_leaves_changes_nothing(cli, backend, status):
     process.stdout.close()
     assert (process.stderr.read(), process.wait(120)) == ("", status)
     assert store.load(cli.folder / "run").finished
+
+
+@pytest.mark.parametrize(("redirection", "status"), [(">/dev/full", 3), (">&-", 0)])
+def test_output_that_goes_nowhere_costs_no_run(cli, redirection, status):
+    words = [sys.executable, "-m", "conformance", "run", "--backend", "cpu", "--case", CASE, "--out", "run"]
+    done = subprocess.run(
+        ["sh", "-c", f'"$@" {redirection}', "sh", *words],
+        cwd=cli.folder,
+        env=cli.env,
+        stderr=subprocess.PIPE,
+        text=True,
+    )
+    assert (done.returncode, len(done.stderr.splitlines())) == (status, int(status == 3))
+    assert [case.status for case in store.load(cli.folder / "run").cases] == ["passed"]
+
+
+def test_an_adapter_that_is_no_python_is_no_verdict(cli):
+    (cli.folder / "typo.py").write_text("class Acme(:")
+    done = cli.run("--backend", "typo:Acme")
+    assert (done.status, "SyntaxError" in done.stderr) == (2, True)
+
+
+@pytest.mark.parametrize("name", ["ZZ_PASSWORD", "ZZ_ACCESSKEY", "ZZ_LICENSEKEY"])
+def test_a_secret_is_masked_inside_quotes_and_urls(monkeypatch, name):
+    secret = "pa\\ss/W0rd-xyz"
+    monkeypatch.setenv(name, secret)
+    assert "W0rd" not in cleaned(f"{name[3:].lower()} was {secret!r} or {json.dumps(secret)} or {quote(secret, '')}")
 
 
 def test_listing_the_fixtures_is_no_run(cli):

@@ -208,6 +208,7 @@ def test_an_earlier_run_is_never_overwritten(cli):
         ("run --model a --model b", "--model: can be given only once"),
         ("run --devices 0 --devices 1", "--devices: can be given only once"),
         ("doctor --backend cpu --log -", "--backend"),
+        ("signoff --baseline a --candidate b --waivers c --waivers d --out e", "--waivers: can be given only once"),
         ("run stray", "stray"),
         ("run --backend cdua", "cdua"),
         ("run --backend no_such_module:X", "no_such_module"),

@@ -19,7 +19,8 @@ def run(cli, backends, cases, *words):
 
 def test_only_a_clean_refusal_of_what_no_engine_sends_is_excused(cli):
     statuses = {"Refuses": "unsupported", "RefusesEverything": "unsupported", "FaultsInstead": "error"}
-    statuses |= dict.fromkeys(["RefusesAfterWriting", "RefusesForGood", "RefusesLate"], "error")
+    statuses |= dict.fromkeys(["RefusesAfterWriting", "RefusesForGood", "RefusesLate", "FaultsObscurely"], "error")
+    statuses |= {"RefusesItsGrid": "unsupported", "ExitsInstead": "error", "GarbageOnce": "error"}
     _, rows = run(cli, statuses, [HARDENING, SERVING])
     assert {name: rows[name, HARDENING].status for name in statuses} == statuses
     assert {rows[name, SERVING].status for name in statuses} == {"error"}
@@ -111,6 +112,22 @@ def test_overridden_runs_a_backends_own_methods_and_each_row_says_whose_kernel_r
         ("RMSNorm in decode", "inherited"),
     }
     assert done.status == 0
+
+
+def test_a_library_that_lacks_an_option_is_an_error_and_a_loop_over_attend_is_composed(cli):
+    paired, decode = (
+        "rope/values/dtype=bfloat16,interleaved=true,rotary=none",
+        "attention/core_decode/dtype=float16,block=16",
+    )
+    _, rows = run(cli, ["CallsAnOldLibrary", "GathersOverAttend"], [paired, decode], "--overridden")
+    assert [(row.status, row.origin) for row in rows.values()] == [("error", "own"), ("passed", "composed")]
+
+
+def test_a_secret_that_is_a_word_of_the_suite_changes_no_verdict(cli):
+    cli.env |= {"A_PASSWORD": "attention", "B_PASSWORD": "swiglu", "C_PASSWORD": "present", "D_PASSWORD": "violation"}
+    decode = "attention/core_decode/dtype=float16,block=16"
+    _, rows = run(cli, ["OwnPaged", "Refuses"], [decode, HARDENING], "--overridden")
+    assert [(row.status, row.origin) for row in rows.values()] == [("passed", "own"), ("unsupported", "own")]
 
 
 def test_overridden_without_an_override_is_no_pass(cli):

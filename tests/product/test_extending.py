@@ -80,7 +80,7 @@ def test_a_new_op_gets_its_cases_faults_and_repro_from_its_declaration(cli, proj
         assert cli("repro", run.directory, case, "--out", fault).status == 0
         assert torch.load(cli.folder / fault / "inputs.pt")[0]["inputs"]["x"].shape == (1, 1)
         script = subprocess.run([sys.executable, "repro.py"], cwd=cli.folder / fault, capture_output=True, text=True)
-        assert (script.returncode, script.stdout.split()[4]) == (1, output)
+        assert (script.returncode, script.stdout.splitlines()[2].split()[0]) == (1, output)
 
 
 @pytest.mark.parametrize("workers", ["0", "1"])

@@ -15,6 +15,7 @@ from backends.cpu import CpuBackend
 from acme.settings import FACTOR
 
 LICENCE = "licence-4711-abcdef"
+MIRROR = "https://lab:pw-4711-abcdef@mirror.invalid"
 library = ctypes.CDLL(os.path.join(os.path.dirname(__file__), "libacme.so"))
 
 class Acme(CpuBackend):
@@ -74,7 +75,7 @@ def test_the_script_shows_the_fault_with_only_torch(cli, vendor_stack, fault, ca
     assert {p.name for p in folder.iterdir()} == {"repro.py", "inputs.pt", "expected.pt", "stack.json", "README.txt"}
     assert max(t.numel() for t in torch.load(folder / "inputs.pt", weights_only=True)[0]["inputs"].values()) <= largest
     script = run_script(folder, vendor_stack)
-    assert (script.returncode, script.stdout.splitlines()[0]) == (1, "WRONG on call 1"), script.stderr
+    assert (script.returncode, script.stdout.splitlines()[1]) == (1, "WRONG on call 1"), script.stderr
 
 
 @pytest.mark.parametrize(("name", "case"), [("ThroughNumpy", BIAS), ("RefusesEverything", BIAS)])
@@ -82,7 +83,7 @@ def test_a_fault_outside_torch_takes_its_adapter_along(cli, vendor_stack, name, 
     done, folder = reproduce(cli, f"tests.harness.misbehaving:{name}", case)
     assert "repro.py shows it" in done.stdout
     script = run_script(folder, vendor_stack)
-    assert (script.returncode, script.stdout[:5]) == (1, "WRONG"), script.stderr
+    assert (script.returncode, "\nWRONG" in script.stdout) == (1, True), script.stderr
 
 
 def test_an_installed_adapter_with_a_native_kernel_runs_by_itself(cli, vendor_stack):
@@ -101,7 +102,7 @@ def test_an_installed_adapter_with_a_native_kernel_runs_by_itself(cli, vendor_st
     _, folder = reproduce(cli, "acme", BIAS)
     assert not [path for path in folder.rglob("*") if path.is_file() and b"4711-abcdef" in path.read_bytes()]
     script = run_script(folder, vendor_stack)
-    assert (script.returncode, script.stdout[:5]) == (1, "WRONG"), script.stderr
+    assert (script.returncode, "\nWRONG" in script.stdout) == (1, True), script.stderr
 
     folder = folder.with_name("moved")
     (folder / "acme/settings.py").write_text("FACTOR = 1  # mended")
@@ -109,6 +110,16 @@ def test_an_installed_adapter_with_a_native_kernel_runs_by_itself(cli, vendor_st
     (folder / "acme/libacme.so").unlink()
     script = run_script(folder, vendor_stack)
     assert (script.returncode, script.stdout[:10]) == (3, "CANNOT RUN")
+
+
+@pytest.mark.parametrize("name", ["NeedsItsTuning", "NeedsItsLicence"])
+def test_a_folder_that_goes_wrong_in_another_way_claims_nothing(cli, name):
+    (cli.folder / "data.txt").touch()
+    run = cli.run("--backend", f"tests.harness.misbehaving:{name}", "--case", BIAS, "--", "-n", "0")
+    done = cli("repro", run.directory, BIAS)
+    assert done.status == 3
+    assert "did NOT show it" in done.stdout
+    assert "data.txt" in done.stdout
 
 
 def test_a_case_that_cannot_be_reproduced_says_why(cli):

@@ -1,6 +1,7 @@
 """The folder for the vendor: inputs, expected values, the stack, and a script that needs nothing of this suite."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -40,9 +41,9 @@ class Reproduction:
 
     @property
     def exception(self) -> str | None:
-        """The type of what the call raised, if it did."""
+        """How the error starts, if the call raised one: up to the first number, path or secret, which may differ."""
         if self.case.status == "error" or self.case.message.startswith(RAISED):
-            return self.case.message.removeprefix(RAISED).partition(":")[0]
+            return re.split(r"(?<![\w])\d|[/*\n]| \(and ", self.case.message.removeprefix(RAISED))[0][:200].strip()
         return None
 
     @property
@@ -118,12 +119,13 @@ def try_script(folder: Path, repro: Reproduction, ambient: dict[str, str], secon
             errors="replace",
             preexec_fn=die_with_parent,
         )
-    except subprocess.TimeoutExpired:
-        return repro.case.status == "timeout", "it did not end"
+    except subprocess.TimeoutExpired as late:
+        return repro.case.status == "timeout" and b"calling" in (late.stdout or b""), "it did not end"
     if done.returncode == CANNOT_RUN:
         return False, text.line(cleaned(done.stdout.rpartition("CANNOT RUN: ")[2]))
     if repro.case.status == "crashed":
-        shows = "WRONG" not in done.stdout and not done.stdout.endswith("right\n")
+        reached = re.findall("^(?:calling|WRONG|right)", done.stdout, re.MULTILINE)
+        shows = reached == ["calling"] and (done.returncode < 0) == bool(repro.case.signal)
     elif repro.exception:
         shows = "WRONG: the call raised" in done.stdout
     else:
@@ -140,8 +142,7 @@ def copy_adapter(folder: Path, repro: Reproduction) -> None:
         target.parent.mkdir(parents=True, exist_ok=True)
         content = source.read_bytes()
         if source.suffix == ".py":
-            for secret in secrets.known_values():
-                content = content.replace(secret.encode(errors="surrogateescape"), secrets.MASK.encode())
+            content = secrets.mask_source(content.decode(errors="surrogateescape")).encode(errors="surrogateescape")
         target.write_bytes(content)
 
 
