@@ -3,12 +3,13 @@
 import platform
 import re
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from backends.base import Backend
-from backends.spec import Card, Memory
+from backends.spec import DTYPES, Card, Memory
 
 
 def processor_name() -> str:
@@ -22,6 +23,7 @@ class CpuBackend(Backend):
 
     device_type = "cpu"
     device = torch.device("cpu")
+    dtypes = DTYPES
     is_host = True
     forkable = True
     collective_library = "gloo"
@@ -54,10 +56,18 @@ class CpuBackend(Backend):
         torch.default_generator.manual_seed(seed)
 
     def attend(
-        self, q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool, window: int | None, mask: Tensor | None
-    ) -> Tensor:
-        if q.shape[2] != 1 or causal or mask is not None:
-            return super().attend(q, k, v, scale, causal, window, mask)
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        scale: float,
+        causal: bool,
+        window: int | None,
+        mask: Tensor | None,
+        **options: Any,
+    ) -> Any:
+        if q.shape[2] != 1 or causal or mask is not None or options:
+            return super().attend(q, k, v, scale, causal, window, mask, **options)
         # As in decode kernels, the heads that share a KV head go in as its queries, so that it is read only once.
         grouped = q[:, :, 0].unflatten(1, (k.shape[1], -1))
         return super().attend(grouped, k, v, scale, False, None, None).reshape(q.shape)

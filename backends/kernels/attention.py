@@ -1,4 +1,4 @@
-"""Dense, packed and paged attention, and the cache write."""
+"""Dense, packed and paged attention, the merge of two results, and the cache write."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -12,6 +12,8 @@ from backends.kernels.common import Kernels
 
 T = TypeVar("T")
 NATIVE_GQA = torch.__version__ >= "2.5"
+#: Unfused attention holds the scores of this many queries at a time.
+UNFUSED_ROWS = 128
 
 
 def visible_keys(
@@ -44,13 +46,96 @@ def heads_first(t: Tensor) -> Tensor:
     return t.transpose(0, 1).unsqueeze(0)
 
 
+def runs(starts: Sequence[int], length: int, device: torch.device) -> Tensor:
+    """The indices of runs of one length, end to end."""
+    return (torch.tensor(starts)[:, None] + torch.arange(length)).flatten().to(device)
+
+
+def batched(t: Tensor, rows: Tensor, sequences: int) -> Tensor:
+    """Rows of a packed `[T,H,D]` as the dense `[B,H,S,D]`."""
+    return t.index_select(0, rows).unflatten(0, (sequences, -1)).transpose(1, 2)
+
+
+def attend_options(q: Tensor, v: Tensor, softcap: float | None, sinks: Tensor | None) -> dict[str, Any]:
+    """The keywords of `attend` that a call needs and no others, since an override may lack any of them."""
+    options = {"softcap": softcap, "sinks": sinks, "unequal_heads": v.shape[-1] != q.shape[-1] or None}
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def unfused(
+    q: Tensor, k: Tensor, v: Tensor, scale: float, visible: Tensor | None, softcap: float | None, sinks: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """Dense attention and its log-sum-exp, all in float32."""
+    grouped = (len(q), k.shape[1], q.shape[1] // k.shape[1] * q.shape[2])
+    scores = (q.reshape(*grouped, q.shape[3]) @ k.mT * scale).reshape(*q.shape[:3], k.shape[2])
+    if softcap is not None:
+        scores = (scores / softcap).tanh_().mul_(softcap)
+    if visible is not None:
+        scores = scores.masked_fill_(~visible, -torch.inf)
+    sink = q.new_full((1,), -torch.inf) if sinks is None else sinks[:, None, None]
+    peak = torch.maximum(scores.amax(-1, keepdim=True), sink)
+    peak = peak.masked_fill(peak == -torch.inf, 0.0)
+    weights = (scores - peak).exp_()
+    total = weights.sum(-1, keepdim=True) + (sink - peak).exp()
+    sums = (weights.reshape(*grouped, k.shape[2]) @ v).reshape(*q.shape[:3], v.shape[3])
+    # The total is at least 1, unless there is nothing to attend to.
+    return sums / total.clamp(min=1), (peak + total.log())[..., 0]
+
+
+def indexable(t: Tensor) -> Tensor:
+    """fp8 as bytes, since few devices index it."""
+    return t.view(torch.uint8) if t.is_floating_point() and t.element_size() == 1 else t
+
+
+def read_blocks(cache: Tensor, blocks: Tensor, scale: float | None, dtype: torch.dtype) -> Tensor:
+    if scale is None:
+        return cache.index_select(0, blocks)
+    codes = indexable(cache).index_select(0, blocks).view(cache.dtype)
+    return (codes.float() * scale).to(dtype)
+
+
+def encoded(t: Tensor, scale: float | None, dtype: torch.dtype) -> Tensor:
+    """Tokens as a cache of this dtype stores them."""
+    if scale is None:
+        return t
+    quotient = t.float() / scale
+    if dtype == torch.int8:
+        return quotient.round().clamp(-128, 127).to(dtype)
+    return quotient.clamp(-torch.finfo(dtype).max, torch.finfo(dtype).max).to(dtype)
+
+
 class AttentionKernels(Kernels):
     def attend(
-        self, q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool, window: int | None, mask: Tensor | None
-    ) -> Tensor:
-        """The dense kernel behind all three forms of attention."""
-        self.ran("scaled_dot_product_attention", fused=True)
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        scale: float,
+        causal: bool,
+        window: int | None,
+        mask: Tensor | None,
+        *,
+        softcap: float | None = None,
+        sinks: Tensor | None = None,
+        lse: bool = False,
+        unequal_heads: bool = False,
+    ) -> Any:
+        """The dense kernel behind all three forms of attention.
+
+        With `lse` it gives the log-sum-exp `[B,Hq,Sq]` too. `unequal_heads` says that v's head size is not q's.
+        """
         queries, keys, group = q.shape[2], k.shape[2], q.shape[1] // k.shape[1]
+        if softcap is not None or sinks is not None or lse or unequal_heads:
+            self.ran("float32 matmul and softmax", fused=False)
+            visible = visible_keys(queries, keys, causal, window, mask, q.device)
+            k, v, parts = k.float(), v.float(), []
+            for start in range(0, max(1, queries), UNFUSED_ROWS):
+                rows = slice(start, start + UNFUSED_ROWS)
+                seen = None if visible is None else visible[:, :, rows]
+                parts.append(unfused(q[:, :, rows].float(), k, v, scale, seen, softcap, sinks))
+            out, log_sums = (torch.cat(pieces, 2) for pieces in zip(*parts, strict=True))
+            return (out.to(q.dtype), log_sums) if lse else out.to(q.dtype)
+        self.ran("scaled_dot_product_attention", fused=True)
         options: dict[str, Any] = {"scale": scale}
         # torch aligns its triangle top-left, which is the contract's only for a square.
         if causal and queries == keys and window is None and mask is None:
@@ -77,8 +162,11 @@ class AttentionKernels(Kernels):
         causal: bool = False,
         window: int | None = None,
         mask: Tensor | None = None,
+        softcap: float | None = None,
+        sinks: Tensor | None = None,
     ) -> Tensor:
-        return self.attend(q, k, v, scale, causal, window, mask)
+        out: Tensor = self.attend(q, k, v, scale, causal, window, mask, **attend_options(q, v, softcap, sinks))
+        return out
 
     def varlen_attention(
         self,
@@ -91,25 +179,31 @@ class AttentionKernels(Kernels):
         scale: float,
         causal: bool = False,
         window: int | None = None,
-    ) -> Tensor:
+        softcap: float | None = None,
+        sinks: Tensor | None = None,
+        lse: bool = False,
+    ) -> Any:
         self.ran("gather, one call per length", fused=False)
-        out = torch.zeros(q.shape, dtype=q.dtype, device=q.device)
+        out = torch.zeros(*q.shape[:2], v.shape[2], dtype=q.dtype, device=q.device)
+        options = attend_options(q, v, softcap, sinks)
+        if lse:
+            options["lse"] = True
+            with_no_key = torch.full((1,), -torch.inf, device=q.device) if sinks is None else sinks
+            log_sums = with_no_key.expand(q.shape[:2]).clone(memory_format=torch.contiguous_format)
         rows, keys = spans(cu_seqlens_q), spans(cu_seqlens_k)
         lengths = [(a.stop - a.start, b.stop - b.start) for a, b in zip(rows, keys, strict=True)]
         for (queries, length), members in alike(lengths).items():
             if queries and length:
-                at_q, at_k = (
-                    (torch.tensor([starts[m].start for m in members])[:, None] + torch.arange(n)).flatten().to(q.device)
-                    for starts, n in ((rows, queries), (keys, length))
-                )
-                batch = (
-                    t.index_select(0, at).unflatten(0, (len(members), -1))
-                    for t, at in ((q, at_q), (k, at_k), (v, at_k))
-                )
-                q_batch, k_batch, v_batch = (t.transpose(1, 2) for t in batch)
-                result = self.attend(q_batch, k_batch, v_batch, scale, causal, window, None)
+                at_q = runs([rows[member].start for member in members], queries, q.device)
+                at_k = runs([keys[member].start for member in members], length, q.device)
+                q_batch = batched(q, at_q, len(members))
+                k_batch, v_batch = (batched(t, at_k, len(members)) for t in (k, v))
+                result = self.attend(q_batch, k_batch, v_batch, scale, causal, window, None, **options)
+                if lse:
+                    result, found = result
+                    log_sums.index_copy_(0, at_q, found.transpose(1, 2).flatten(0, 1))
                 out.index_copy_(0, at_q, result.transpose(1, 2).flatten(0, 1))
-        return out
+        return (out, log_sums) if lse else out
 
     def paged_attention(
         self,
@@ -121,26 +215,57 @@ class AttentionKernels(Kernels):
         *,
         scale: float,
         window: int | None = None,
+        softcap: float | None = None,
+        sinks: Tensor | None = None,
+        cu_seqlens_q: Tensor | None = None,
+        k_scale: float | None = None,
+        v_scale: float | None = None,
     ) -> Tensor:
         self.ran("gather, one call per length", fused=False)
         out = torch.zeros(q.shape, dtype=q.dtype, device=q.device)
-        for length, members in alike(seq_lens.tolist()).items():
-            if length:
-                rows = torch.tensor(members).to(q.device)
-                blocks = block_table.index_select(0, rows)[:, : -(-length // k_cache.shape[1])].flatten()
-                keys = slice(0 if window is None else max(0, length - window), length)
-                k, v = (
-                    cache.index_select(0, blocks).reshape(len(members), -1, *cache.shape[2:])[:, keys].transpose(1, 2)
-                    for cache in (k_cache, v_cache)
-                )
-                result = self.attend(q.index_select(0, rows)[:, :, None], k, v, scale, False, None, None)
-                out.index_copy_(0, rows, result[:, :, 0])
+        options = attend_options(q, v_cache, softcap, sinks)
+        rows = spans(torch.arange(len(q) + 1) if cu_seqlens_q is None else cu_seqlens_q)
+        lengths = [(span.stop - span.start, length) for span, length in zip(rows, seq_lens.tolist(), strict=True)]
+        for (queries, length), members in alike(lengths).items():
+            if queries and length:
+                tables = block_table.index_select(0, torch.tensor(members).to(q.device))
+                blocks = tables[:, : -(-length // k_cache.shape[1])].flatten()
+                keys = slice(0 if window is None else max(0, length - queries + 1 - window), length)
+                k, v = read_blocks(k_cache, blocks, k_scale, q.dtype), read_blocks(v_cache, blocks, v_scale, q.dtype)
+                k, v = (t.reshape(len(members), -1, *t.shape[2:])[:, keys].transpose(1, 2) for t in (k, v))
+                at_q = runs([rows[member].start for member in members], queries, q.device)
+                # A lone query sees all of these keys.
+                causal, band = (True, window) if queries > 1 else (False, None)
+                result = self.attend(batched(q, at_q, len(members)), k, v, scale, causal, band, None, **options)
+                out.index_copy_(0, at_q, result.transpose(1, 2).flatten(0, 1))
         return out
 
-    def write_kv_cache(self, k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor) -> None:
+    def merge_attention(self, out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor) -> tuple[Tensor, Tensor]:
+        self.ran("exp, mul, add", fused=False)
+        peak = torch.maximum(lse_a, lse_b)
+        peak = peak.masked_fill(peak == -torch.inf, 0.0)
+        weight_a, weight_b = (lse_a - peak).exp(), (lse_b - peak).exp()
+        a = out_a.float().masked_fill((lse_a == -torch.inf)[..., None], 0.0)
+        b = out_b.float().masked_fill((lse_b == -torch.inf)[..., None], 0.0)
+        total = weight_a + weight_b
+        share_a, share_b = ((weight / total.clamp(min=1))[..., None] for weight in (weight_a, weight_b))
+        return (a * share_a + b * share_b).to(out_a.dtype), peak + total.log()
+
+    def write_kv_cache(
+        self,
+        k: Tensor,
+        v: Tensor,
+        k_cache: Tensor,
+        v_cache: Tensor,
+        slots: Tensor,
+        *,
+        k_scale: float | None = None,
+        v_scale: float | None = None,
+    ) -> None:
         self.ran("index_put_", fused=False)
         # Sorted out on the host, as engines do: a shape that depends on values stalls a device, or leaves it.
         slots, size = slots.cpu().long(), k_cache.shape[1]
         live = (slots >= 0).nonzero()[:, 0]
         rows, block, offset = (t.to(k.device) for t in (live, slots[live] // size, slots[live] % size))
-        k_cache[block, offset], v_cache[block, offset] = k.index_select(0, rows), v.index_select(0, rows)
+        for cache, tokens, scale in (k_cache, k, k_scale), (v_cache, v, v_scale):
+            indexable(cache)[block, offset] = indexable(encoded(tokens.index_select(0, rows), scale, cache.dtype))
