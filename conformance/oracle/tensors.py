@@ -49,17 +49,17 @@ class Sparse:
         return self.content.dtype
 
     def blank(self) -> Tensor:
-        return torch.full((), self.fill or 0.0, dtype=self.dtype).expand(self.shape)
+        return torch.full((), self.fill or 0.0).to(self.dtype).expand(self.shape)
 
     def holding(self, ids: Tensor) -> "Sparse":
         """An equal copy that has these blocks among its content."""
         held = torch.cat([self.ids, ids.flatten().long()]).unique()
-        content = self.blank()[: len(held)].index_copy(0, torch.searchsorted(held, self.ids), self.content)
-        return Sparse(self.blocks, held, content, self.fill)
+        content = bits(self.blank())[: len(held)].index_copy(0, torch.searchsorted(held, self.ids), bits(self.content))
+        return Sparse(self.blocks, held, content.view(self.dtype), self.fill)
 
     def __getitem__(self, ids: Tensor) -> Tensor:
         source = self if torch.isin(ids, self.ids).all() else self.holding(ids)
-        return source.content[torch.searchsorted(source.ids, ids)]
+        return bits(source.content)[torch.searchsorted(source.ids, ids)].view(self.dtype)
 
 
 def dense(t: Tensor | Sparse) -> Tensor:
