@@ -64,6 +64,8 @@ def in_float32(
     op: Op, plain: Replacement, args: tuple[Any, ...], kwargs: dict[str, Any], rounding: Callable[[Tensor], Tensor]
 ) -> Any:
     """The results of the call in float32, each rounded so."""
+    if any(isinstance(a, Tensor) and a.numel() > 1 << 30 for a in args):
+        return plain(*args, **kwargs)  # A tensor that is only reserved must not be copied.
     wide = [a.float() if isinstance(a, Tensor) and a.is_floating_point() else a for a in args]
     out = plain(*wide, **kwargs)
     for name, given, changed in zip(op.arguments, args, wide, strict=False):
