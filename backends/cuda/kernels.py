@@ -76,7 +76,8 @@ class CudaKernels(TorchKernels):
             return False
 
     def flash_takes(self, q: Tensor, k: Tensor, v: Tensor, window: int | None) -> bool:
-        has_form = q.shape[-1] % 8 == 0 and (window is None or "window_size_left" in FLASH_ARGUMENTS)
+        has_size = q.shape[-1] % 8 == 0 and v.shape[-1] == q.shape[-1]
+        has_form = has_size and (window is None or "window_size_left" in FLASH_ARGUMENTS)
         return has_form and self.takes(FLASH, q, k, v)
 
     def attend(

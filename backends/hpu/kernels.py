@@ -69,7 +69,7 @@ class HpuKernels(TorchKernels):
         prompts = [range(rows.start, rows.stop) for rows in sequences if rows.stop > rows.start]
         width = max(map(len, prompts), default=0)
         is_prefill = causal and window is None and sequences == spans(cu_seqlens_k)
-        if not (is_prefill and 0 < len(prompts) * width <= PADDING * len(q)):
+        if not (is_prefill and v.shape[-1] == q.shape[-1] and 0 < len(prompts) * width <= PADDING * len(q)):
             return super().varlen_attention(
                 q, k, v, cu_seqlens_q, cu_seqlens_k, scale=scale, causal=causal, window=window
             )

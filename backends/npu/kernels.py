@@ -127,7 +127,7 @@ class NpuKernels(TorchKernels):
         causal: bool = False,
         window: int | None = None,
     ) -> Tensor:
-        if not self.is_a2_or_later:
+        if not self.is_a2_or_later or v.shape[-1] != q.shape[-1]:
             return super().varlen_attention(
                 q, k, v, cu_seqlens_q, cu_seqlens_k, scale=scale, causal=causal, window=window
             )

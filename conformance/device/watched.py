@@ -153,7 +153,10 @@ def decline_if_new_option(name: str, kwargs: dict[str, Any], error: TypeError) -
     """An adapter written before a method gained an option declines the cases that need it."""
     from backends.base import Backend
 
-    if (found := UNKNOWN_KEYWORD.search(str(error))) and found[1] in kwargs:
+    found = UNKNOWN_KEYWORD.search(str(error))
+    if found and found[1] == "unequal_heads":
+        raise Unsupported("the adapter's attend does not take values of another head size (`unequal_heads`)") from None
+    if found and found[1] in kwargs:
         parameter = inspect.signature(getattr(Backend, name)).parameters[found[1]]
         if parameter.default is not parameter.empty:
             raise Unsupported(f"the adapter's {name} does not take the option `{parameter.name}`") from None
