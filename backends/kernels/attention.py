@@ -223,14 +223,15 @@ class AttentionKernels(Kernels):
     ) -> Tensor:
         self.ran("gather, one call per length", fused=False)
         out = torch.zeros(q.shape, dtype=q.dtype, device=q.device)
-        options = attend_options(q, v_cache, softcap, sinks)
+        size, options = k_cache.shape[1], attend_options(q, v_cache, softcap, sinks)
         rows = spans(torch.arange(len(q) + 1) if cu_seqlens_q is None else cu_seqlens_q)
         lengths = [(span.stop - span.start, length) for span, length in zip(rows, seq_lens.tolist(), strict=True)]
         for (queries, length), members in alike(lengths).items():
             if queries and length:
+                first = 0 if window is None else max(0, length - queries + 1 - window)
                 tables = block_table.index_select(0, torch.tensor(members).to(q.device))
-                blocks = tables[:, : -(-length // k_cache.shape[1])].flatten()
-                keys = slice(0 if window is None else max(0, length - queries + 1 - window), length)
+                blocks = tables[:, first // size : -(-length // size)].flatten()
+                keys = slice(first % size, first % size + length - first)
                 k, v = read_blocks(k_cache, blocks, k_scale, q.dtype), read_blocks(v_cache, blocks, v_scale, q.dtype)
                 k, v = (t.reshape(len(members), -1, *t.shape[2:])[:, keys].transpose(1, 2) for t in (k, v))
                 at_q = runs([rows[member].start for member in members], queries, q.device)

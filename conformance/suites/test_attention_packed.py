@@ -7,6 +7,7 @@ import torch
 from conformance.harness.catalogue import cases, rule
 from conformance.harness.device import Device
 from conformance.ops.attention import inputs
+from conformance.ops.axes import with_nan_row
 from conformance.ops.judge import judge, judge_speed
 from conformance.oracle.draw import Draw
 from conformance.oracle.grids import BF16, FLOATS, edges, grid, pairwise
@@ -78,6 +79,14 @@ def test_packed_hidden(device: Device, draw: Draw, dtype: torch.dtype, queries: 
 @cases(grid(dtype=FLOATS))
 def test_packed_neighbours(device: Device, draw: Draw, dtype: torch.dtype) -> None:
     judge(device, inputs.loud_neighbours(inputs.packed(draw, dtype, keys=[20, 45, 7])), "edges.hidden")
+
+
+@rule("edges.nan-row", "varlen_attention")
+@cases(grid(dtype=BF16, lse=[False, True], window=[None, 16]))
+def test_packed_padding(device: Device, draw: Draw, dtype: torch.dtype, **shape: Any) -> None:
+    """As an engine pads a prefill: the spare tokens are one more sequence, of NaN, and the spare rows are empty."""
+    call = inputs.packed(draw, dtype, keys=[70, 1, 41, 16, 0, 0, 0, 0], causal=True, **shape)
+    judge(device, with_nan_row(call, 3), "edges.nan-row")
 
 
 @rule("precision.bound", "varlen_attention")

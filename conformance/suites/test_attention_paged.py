@@ -91,6 +91,7 @@ def test_speed_paged(device: Device, draw: Draw, dtype: torch.dtype, batch: str,
 @cases(grid(dtype=BF16, tokens=TOKENS, kv_heads=1, padding="end"), LARGE)
 @cases(grid(dtype=BF16, tokens=300, slots="run", kv_heads=[8, 40, 128], blocks=3, head=128))
 @cases(WRITES)
+@cases(grid(dtype=BF16, head=[512, 576], kv_heads=[1, 4], block=16, padding="end"))
 @cases(grid(dtype=BF16, tokens=300, kv_heads=1, block=16, blocks=BLOCKS), LARGE)
 @cases(grid(dtype=BF16, tokens=300, kv_heads=8, blocks=17000), HUGE, depth="full")
 def test_cache_write(device: Device, draw: Draw, dtype: torch.dtype, **shape: Any) -> None:

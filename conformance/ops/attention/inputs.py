@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from conformance.ops.attention import far, features
 from conformance.ops.attention.cache import SPARSE_FROM, spread
 from conformance.ops.attention.scores import LOUD, RECIPES, Batch, places
 from conformance.ops.declaration import Call, check_recipe
@@ -18,16 +19,33 @@ STALE_KEY, STALE_VALUE = 1.0, 9984.0
 
 
 def values(
-    draw: Draw, recipe: str, dtype: torch.dtype, queries: Sequence[int], keys: Sequence[int], heads: Heads, head: int
+    draw: Draw,
+    recipe: str,
+    dtype: torch.dtype,
+    queries: Sequence[int],
+    keys: Sequence[int],
+    heads: Heads,
+    head: int,
+    value: int | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, float]:
     query_counts, key_counts = (torch.tensor(lengths, dtype=torch.int64) for lengths in (queries, keys))
-    return RECIPES[recipe](draw, Batch(dtype, query_counts, key_counts, *heads, head))
+    return RECIPES[recipe](draw, Batch(dtype, query_counts, key_counts, *heads, head, value))
 
 
-def options(scale: float, causal: bool = False, window: int | None = None) -> dict[str, Any]:
+def options(scale: float, causal: bool = False, window: int | None = None, **others: Any) -> dict[str, Any]:
     """An optional argument is passed only by the cases that need it."""
-    optional = {"causal": causal, "window": window}
+    optional = {"causal": causal, "window": window} | others
     return {"scale": scale} | {name: value for name, value in optional.items() if value}
+
+
+def sinks_for(
+    draw: Draw, q: Tensor, k: Tensor, queries: Sequence[int], keys: Sequence[int], kwargs: dict[str, Any]
+) -> Tensor:
+    """For packed q and k. They suit the last query of the longest sequence, and outweigh the keys of most others."""
+    longest = max(range(len(keys)), key=lambda number: (queries[number] > 0, keys[number]))
+    query, end = q[sum(queries[: longest + 1]) - 1], sum(keys[: longest + 1])
+    seen = min(keys[longest], kwargs.get("window", end))
+    return features.sinks_beside(draw, query, k[end - seen : end], kwargs["scale"], kwargs.get("softcap"))
 
 
 def make_mask(draw: Draw, kind: str, shape: tuple[int, int, int, int]) -> Tensor:
@@ -60,16 +78,21 @@ def dense(
     causal: bool = False,
     window: int | None = None,
     mask: str | None = None,
+    value: int | None = None,
+    softcap: float | None = None,
+    sinks: bool = False,
 ) -> Call:
     queries = keys if queries is None else queries
-    q, k, v, scale = values(draw, recipe, dtype, [queries] * batch, [keys] * batch, heads, head)
+    q, k, v, scale = values(draw, recipe, dtype, [queries] * batch, [keys] * batch, heads, head, value)
     args = {
         name: t.unflatten(0, (batch, length)).transpose(1, 2).contiguous()
         for name, t, length in (("q", q, queries), ("k", k, keys), ("v", v, keys))
     }
-    kwargs = options(scale, causal or bool(window), window)
+    kwargs = options(scale, causal or bool(window), window, softcap=softcap)
     if mask:
         kwargs["mask"] = make_mask(draw, mask, (batch, heads[0], queries, keys))
+    if sinks:
+        kwargs["sinks"] = sinks_for(draw, q, k, [queries], [keys], kwargs)
     return Call("attention", args, kwargs)
 
 
@@ -87,22 +110,34 @@ def packed(
     head: int = 128,
     causal: bool = False,
     window: int | None = None,
+    value: int | None = None,
+    softcap: float | None = None,
+    sinks: bool = False,
+    lse: bool = False,
 ) -> Call:
     queries = keys if queries is None else queries
-    q, k, v, scale = values(draw, recipe, dtype, queries, keys, heads, head)
+    q, k, v, scale = values(draw, recipe, dtype, queries, keys, heads, head, value)
     args = {"q": q, "k": k, "v": v, "cu_seqlens_q": totals(queries), "cu_seqlens_k": totals(keys)}
-    return Call("varlen_attention", args, options(scale, causal or bool(window), window))
+    kwargs = options(scale, causal or bool(window), window, softcap=softcap, lse=lse)
+    if sinks:
+        kwargs["sinks"] = sinks_for(draw, q, k, queries, keys, kwargs)
+    return Call("varlen_attention", args, kwargs)
 
 
-def block_table(draw: Draw, needed: Tensor, blocks: int, spare_entry: bool) -> tuple[Tensor, Tensor]:
-    """The blocks in use followed by two stale ones, and a table whose unused entries name the first of those."""
+def block_table(ids: Tensor, needed: Tensor, spare_entry: bool) -> Tensor:
+    """`ids` has the blocks in use and then stale ones, the first of which the table's unused entries name."""
     used = int(needed.sum())
+    width = max([1, *needed.tolist()]) + int(spare_entry)
+    is_used = torch.arange(width) < needed[:, None]
+    return ids[used].expand(len(needed), width).masked_scatter(is_used, ids[:used])
+
+
+def near_blocks(draw: Draw, used: int, blocks: int, each: int, spare_entry: bool) -> tuple[Tensor, Tensor]:
+    """The blocks in use followed by two stale ones; and those that the host holds, which in a small cache are all."""
     ids = spread(draw, used + 2, blocks)
     if spare_entry and used and blocks - 1 not in ids[:used]:
         ids = ids.roll(2)
-    width = max([1, *needed.tolist()]) + int(spare_entry)
-    is_used = torch.arange(width) < needed[:, None]
-    return ids, ids[used].expand(len(needed), width).masked_scatter(is_used, ids[:used])
+    return ids, ids.sort().values if blocks * each > SPARSE_FROM else torch.arange(blocks)
 
 
 def paged(
@@ -117,32 +152,62 @@ def paged(
     window: int | None = None,
     stale: str = "large",
     prefix: int = 0,
+    queries: Sequence[int] | None = None,
+    softcap: float | None = None,
+    sinks: bool = False,
+    cache: torch.dtype | None = None,
+    scales: str = "fitted",
+    bits: int | None = None,
 ) -> Call:
-    """Unused slots hold `stale` contents, unused table entries name a stale block, and `prefix` blocks are shared."""
+    """Unused slots hold `stale` contents, unused table entries name a stale block, and `prefix` blocks are shared.
+
+    `cache` is the dtype of quantized caches. With `bits`, each cache has more than `2^bits` elements.
+    """
     check_recipe(stale, "large", "loud", "nan", "none")
-    q, k, v, scale = values(draw, recipe, dtype, [1] * len(keys), keys, heads, head)
+    counts = queries or [1] * len(keys)
+    q, k, v, scale = values(draw, recipe, dtype, counts, keys, heads, head)
     lengths = torch.tensor(keys, dtype=torch.int64)
     needed = (lengths + block - 1) // block
-    blocks = blocks or int(needed.sum()) + 3
-    ids, table = block_table(draw, needed, blocks, spare_entry=stale != "none")
-    is_large = blocks * block * heads[1] * head > SPARSE_FROM
-    held = ids.sort().values if is_large else torch.arange(blocks)
+    used, each, spare_entry = int(needed.sum()), block * heads[1] * head, stale != "none"
+    if bits:
+        blocks, ids = far.elements(bits) // each, far.blocks(draw, used + 1, bits, each)
+        held = far.with_landings(ids, each, cache or dtype)
+    else:
+        blocks = blocks or used + 3
+        ids, held = near_blocks(draw, used, blocks, each, spare_entry)
+    table = block_table(ids, needed, spare_entry)
     fills = [math.nan] * 2 if stale == "nan" else [STALE_KEY, STALE_VALUE]
     contents = [torch.full((len(held), block, heads[1], head), fill, dtype=dtype) for fill in fills]
     owner, position = torch.arange(len(keys)).repeat_interleave(lengths), places(lengths)
     if stale == "loud":
         q[..., 0], k[..., 0], contents[0][..., 0], scale = LOUD, 0.0, LOUD, 1.0
         if window:
-            k[position < lengths[owner] - window, :, 0] = LOUD
+            first_query = lengths - torch.tensor(counts)
+            k[position <= first_query[owner] - window, :, 0] = LOUD
     for content, tokens in zip(contents, (k, v), strict=True):
         content[torch.searchsorted(held, table[owner, position // block]), position % block] = tokens
     table[1:, :prefix] = table[:1, :prefix]
     k_cache, v_cache = (
-        Sparse(blocks, held, content, fill) if len(held) < blocks else content
+        Sparse(blocks, held, content, None if bits else fill) if len(held) < blocks else content
         for content, fill in zip(contents, fills, strict=True)
     )
     args = {"q": q, "k_cache": k_cache, "v_cache": v_cache, "block_table": table.int(), "seq_lens": lengths.int()}
-    return Call("paged_attention", args, options(scale, window=window))
+    kwargs = options(scale, window=window, softcap=softcap)
+    if sinks:
+        kwargs["sinks"] = sinks_for(draw, q, k, counts, keys, kwargs)
+    if queries:
+        kwargs["cu_seqlens_q"] = totals(queries)
+    call = Call("paged_attention", args, kwargs)
+    return features.quantized(call, k, v, cache, scales) if cache else call
+
+
+def chunk(draw: Draw, op: str, dtype: torch.dtype, recipe: str, keys: int, queries: int, **shape: Any) -> Call:
+    """The last queries of one causal sequence, in any form."""
+    if op == "attention":
+        return dense(draw, dtype, recipe, queries=queries, keys=keys, causal=True, **shape)
+    if op == "varlen_attention":
+        return packed(draw, dtype, recipe, [keys], [queries], causal=True, **shape)
+    return paged(draw, dtype, recipe, [keys], queries=[queries] if queries > 1 else None, **shape)
 
 
 def single(draw: Draw, op: str, dtype: torch.dtype, recipe: str, keys: int, queries: int = 16, **shape: Any) -> Call:
@@ -163,7 +228,11 @@ def small(draw: Draw, op: str, dtype: torch.dtype, recipe: str = "normal", turn:
     elif op == "varlen_attention":
         call = packed(draw, dtype, recipe, [[9, 15], [13, 11]][turn], [[3, 7], [6, 4]][turn], causal=True, **shape)
     else:
+        if turn and "queries" in shape:
+            shape["queries"] = shape["queries"][::-1]
         call = paged(draw, dtype, recipe, [[130, 40], [131, 25]][turn], **shape)
+    if "softcap" in call.kwargs:
+        call = call.given(softcap=call["softcap"] * (1 + turn))
     return call.given(scale=call["scale"] * (1 + turn / 2))
 
 

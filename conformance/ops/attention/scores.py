@@ -30,6 +30,7 @@ class Batch:
     heads: int
     kv_heads: int
     head: int
+    value: int | None = None  #: v's head size, where it differs.
 
     @cached_property
     def q_shape(self) -> tuple[int, int, int]:
@@ -38,6 +39,10 @@ class Batch:
     @cached_property
     def kv_shape(self) -> tuple[int, int, int]:
         return int(self.keys.sum()), self.kv_heads, self.head
+
+    @cached_property
+    def v_shape(self) -> tuple[int, int, int]:
+        return *self.kv_shape[:2], self.value or self.head
 
     @cached_property
     def position(self) -> Tensor:
@@ -50,7 +55,7 @@ Values = tuple[Tensor, Tensor, Tensor, float]
 
 def normal(draw: Draw, b: Batch, std: float = 1.0) -> Values:
     q, k = draw.normal(b.q_shape, b.dtype, std), draw.normal(b.kv_shape, b.dtype, std)
-    return q, k, draw.normal(b.kv_shape, b.dtype), b.head**-0.5
+    return q, k, draw.normal(b.v_shape, b.dtype), b.head**-0.5
 
 
 def peaked(draw: Draw, b: Batch) -> Values:
@@ -66,19 +71,19 @@ def sparse_queries(draw: Draw, b: Batch, reserved: int) -> Tensor:
     return q.scatter_(-1, channels, draw.signed(channels.shape, b.dtype, 0.5, 1.25))
 
 
-def owning_values(draw: Draw, b: Batch) -> Tensor:
+def owning_values(draw: Draw, b: Batch, run: int = 1) -> Tensor:
     """Each key has one channel, so that an output channel tells the weight of the few keys that own it.
 
-    They share a sign, so that they do not cancel and the bound stays relative to the output.
+    They share a sign, so that they do not cancel and the bound stays relative to the output. Each `run` keys have one.
     """
-    channel = (b.position[:, None, None] + 5 * torch.arange(b.kv_heads)[:, None]) % b.head
-    values = draw.uniform(channel.shape, FP32, 1.0, 2.0) * draw.signs([b.head])[channel]
-    return torch.zeros(b.kv_shape, dtype=b.dtype).scatter_(-1, channel, values.to(b.dtype))
+    channel = (b.position[:, None, None] // run + 5 * torch.arange(b.kv_heads)[:, None]) % b.v_shape[2]
+    values = draw.uniform(channel.shape, FP32, 1.0, 2.0) * draw.signs(b.v_shape[2:])[channel]
+    return torch.zeros(b.v_shape, dtype=b.dtype).scatter_(-1, channel, values.to(b.dtype))
 
 
 def owned(draw: Draw, b: Batch) -> Values:
     """Each query favours one stretch of four keys per channel, so that every key counts at any length."""
-    stretch = 4 * b.head
+    stretch = 4 * b.v_shape[2]
     stretches = ((b.keys + stretch - 1) // stretch).clamp(min=1)
     width = (int(stretches.max()) - 1).bit_length() if len(stretches) else 0
     # A long sequence may have one query for each stretch. Calmer scores keep each key's share of its channel large.
@@ -95,18 +100,27 @@ def owned(draw: Draw, b: Batch) -> Values:
     return q, k, owning_values(draw, b), 0.35
 
 
+def regions(draw: Draw, b: Batch) -> Values:
+    """Each channel tells the weight of one run of keys, and all runs count: so a split that is merged wrongly shows."""
+    run = -(-int(b.keys.max()) // b.v_shape[2])
+    q, k = sparse_queries(draw, b, 1), draw.normal(b.kv_shape, b.dtype, 0.3)
+    q[..., 0] = draw.signed(b.q_shape[:2], b.dtype, 1.0, 2.0)
+    k[..., 0] = draw.uniform(b.v_shape[2:], b.dtype, -1.5, 1.5)[b.position // run, None]
+    return q, k, owning_values(draw, b, run), 0.35
+
+
 def shifted(draw: Draw, b: Batch, query: float, key: Tensor | float, low: float = 1.0, high: float = 2.0) -> Values:
     """Scores of `query * key` plus noise, and values of one sign per channel, whose sums do not cancel."""
     q, k = sparse_queries(draw, b, 1), draw.normal(b.kv_shape, b.dtype, 0.5)
     q[..., 0], k[..., 0] = query, key
-    return q, k, draw.uniform(b.kv_shape, b.dtype, low, high).mul_(draw.signs([b.head]).to(b.dtype)), 1.0
+    return q, k, draw.uniform(b.v_shape, b.dtype, low, high).mul_(draw.signs(b.v_shape[2:]).to(b.dtype)), 1.0
 
 
 def ramp(draw: Draw, b: Batch, span: float) -> Values:
     """Scores that climb or fall steadily, so that a running maximum changes with every tile, or never."""
     share = b.position / b.keys.repeat_interleave(b.keys)
     q, k, _, scale = shifted(draw, b, span, share[:, None])
-    return q, k, draw.signed(b.kv_shape, b.dtype), scale
+    return q, k, draw.signed(b.v_shape, b.dtype), scale
 
 
 def dominant(draw: Draw, b: Batch, size: float, value: float) -> Values:
@@ -114,7 +128,7 @@ def dominant(draw: Draw, b: Batch, size: float, value: float) -> Values:
     key = draw.uniform(b.kv_shape[:2], FP32, -1.0, 0.5) * size
     key[b.position == b.keys.repeat_interleave(b.keys) * 2 // 3] = size
     q, k, _, scale = shifted(draw, b, size, key)
-    return q, k, draw.signed(b.kv_shape, b.dtype, value / 2, value), scale
+    return q, k, draw.signed(b.v_shape, b.dtype, value / 2, value), scale
 
 
 def flat(draw: Draw, b: Batch) -> Values:
@@ -145,9 +159,11 @@ def tiny(draw: Draw, b: Batch) -> Values:
 RECIPES: dict[str, Callable[[Draw, Batch], Values]] = {
     "normal": normal,
     "owned": owned,
+    "regions": regions,
     "peaked": peaked,
     "positive": lambda draw, b: shifted(draw, b, 0.0, 0.0),
     "offset": lambda draw, b: (*shifted(draw, b, 8.0, 5.0)[:2], owning_values(draw, b), 1.0),
+    "sunken": lambda draw, b: (*shifted(draw, b, 16.0, -16.0)[:2], owning_values(draw, b), 1.0),
     "rising": lambda draw, b: ramp(draw, b, 200.0),
     "falling": lambda draw, b: ramp(draw, b, -200.0),
     "creeping": lambda draw, b: ramp(draw, b, 6.0),
