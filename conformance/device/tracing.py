@@ -16,20 +16,28 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from backends import registry
 from conformance.device.calling import PlacedCall
 from conformance.device.watched import Watched
-from conformance.oracle.tensors import dense
+from conformance.oracle.tensors import Sparse, dense
 
 if TYPE_CHECKING:
     from conformance.ops.declaration import Call
 
 OUR_PACKAGES = {"backends", "conformance", "markers", "reports"}
 SITE_FOLDERS = ("site-packages", "dist-packages")
+#: A tensor; or for one that is only reserved, its `shape`, the `ids` of its live blocks and their `content`.
+Saved = Tensor | dict[str, Any]
+
+
+def saved(t: Tensor | Sparse) -> Saved:
+    if isinstance(t, Sparse) and t.fill is None:
+        return {"shape": list(t.shape), "ids": t.ids.tolist(), "content": t.content.clone()}
+    return dense(t).clone()
 
 
 @dataclass
 class Trace:
     device: str
     plugins: tuple[str, ...]
-    inputs: dict[str, Tensor]  #: Whole buffers, on the host.
+    inputs: dict[str, Saved]  #: Whole buffers, on the host.
     constants: list[Tensor] = field(default_factory=list)
     views: list[str] = field(default_factory=list)  #: The lines that make the kernel's arguments.
     arguments: str = ""
@@ -82,7 +90,7 @@ def record(backend: Watched, call: "Call", run: bool) -> bytes:
     Without `run`, for a call that takes its process down, only the arguments are traced.
     """
     kernel = PlacedCall(backend, call)
-    inputs = {name: dense(placed.sent).clone() for name, placed in kernel.placed.items()}
+    inputs = {name: saved(placed.sent) for name, placed in kernel.placed.items()}
     trace = Trace(str(backend.device), backend.plugins, inputs)
     with Recorder(trace, {name: placed.buffer for name, placed in kernel.placed.items()}) as recorder:
         viewed = call.given(**{name: placed.view(placed.buffer) for name, placed in kernel.placed.items()})

@@ -20,17 +20,21 @@ from conformance.suites.test_attention import FORMS
 LONG, LONGER, LONGEST = 8300, KEYS + 300, 131072 + 300
 MILLION = 1 << 20
 BLOCK_SIZES = [16, 32, 64, 128, 256]
+#: Small enough to bend the calm scores of `regions`.
+CAP = 0.5
 PAGED = "paged_attention"
 
 
 @rule("precision.bound")
 @cases(grid(dtype=[BF16, FP16], op=FORMS, keys=LONG, queries=[1, 3]))
 @cases(grid(dtype=BF16, op=FORMS, keys=LONGEST, queries=1, head=32))
-@cases(grid(dtype=BF16, op=FORMS, keys=LONG, queries=[1, 3], softcap=1.5))
+@cases(grid(dtype=BF16, op=FORMS, keys=LONG, queries=[1, 3], softcap=CAP))
 @cases(grid(dtype=BF16, op=FORMS, keys=LONG, queries=[1, 3], sinks=True, head=64))
-@cases(grid(dtype=BF16, op=FORMS, keys=LONGER, queries=2, softcap=1.5, sinks=True, head=64))
-@cases(grid(dtype=BF16, op=FORMS, keys=LONG, queries=3, softcap=1.5, sinks=True, window=4096, head=64))
+@cases(grid(dtype=BF16, op=FORMS, keys=LONGER, queries=2, softcap=CAP, sinks=True, head=64))
+@cases(grid(dtype=BF16, op=FORMS, keys=LONG, queries=3, softcap=CAP, sinks=True, window=4096, head=64))
 @cases(grid(dtype=BF16, op=FORMS[:2], keys=LONG, queries=3, head=192, value=128))
+@cases(grid(dtype=BF16, op="varlen_attention", keys=LONG, queries=9, head=192, value=128, lse=True, causal=False))
+@cases(grid(dtype=BF16, op="attention", keys=LONG, queries=3, mask="bk", softcap=CAP, sinks=True, head=64))
 @cases(grid(dtype=BF16, op=FORMS, keys=LONG, queries=1, head=512))
 @cases(grid(dtype=BF16, op="varlen_attention", keys=[LONG, LONGER], queries=3, lse=True, sinks=[False, True], head=64))
 @cases(grid(dtype=BF16, op=PAGED, keys=LONGER, queries=[1, 3], cache=[torch.int8, E4M3], head=64))
@@ -62,7 +66,7 @@ def test_far_window(device: Device, draw: Draw, dtype: torch.dtype, **shape: Any
 
 @rule("precision.bound")
 @cases(grid(dtype=BF16, op=FORMS, queries=4100, keys=LONG))
-@cases(grid(dtype=BF16, op="varlen_attention", queries=2050, keys=LONG, softcap=1.5, sinks=True, lse=True))
+@cases(grid(dtype=BF16, op="varlen_attention", queries=2050, keys=LONG, softcap=CAP, sinks=True, lse=True))
 @cases(grid(dtype=BF16, op=PAGED, queries=2050, keys=LONG, window=1024, sinks=True, cache=torch.int8))
 @cases(grid(dtype=BF16, op=FORMS, queries=8200, keys=LONGER, head=128, sinks=[False, True]), depth="full")
 def test_long_chunk(device: Device, draw: Draw, op: str, dtype: torch.dtype, head: int = 64, **shape: Any) -> None:

@@ -31,7 +31,7 @@ PACKED = pairwise(
     softcap=CAPS,
     sinks=EITHER,
     lse=EITHER,
-    value=[None, 64],
+    value=[None, 64, 192],
     batch=["prefill", "chunked", "decode"],
     window=[None, 40],
     causal=EITHER,
@@ -101,7 +101,7 @@ def test_features_range(device: Device, draw: Draw, op: str, dtype: torch.dtype,
 @cases(grid(dtype=BF16, op="varlen_attention", lse=True))
 def test_far_sinks(device: Device, draw: Draw, op: str, dtype: torch.dtype, **shape: Any) -> None:
     """Sinks of either sign, and some so far from the scores that the exp of the difference overflows."""
-    call = inputs.small(draw, op, dtype, "owned", heads=(6, 2), **shape)
+    call = inputs.chunk(draw, op, dtype, "owned", 20, 20, heads=(6, 2), **shape)
     judge(device, call.given(sinks=torch.tensor([-200.0, -1.5, 0.0, 12.0, 100.0, 3.0])), "range.serving")
 
 

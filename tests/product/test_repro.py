@@ -77,6 +77,26 @@ def test_the_script_shows_the_fault_with_only_torch(cli, vendor_stack, fault, ca
     assert (script.returncode, script.stdout.splitlines()[0]) == (1, "WRONG on call 1"), script.stderr
 
 
+@pytest.mark.parametrize(
+    ("method", "case"),
+    [
+        ("paged_attention", "attention/paged_far/dtype=bfloat16,bits=31,shape=8+128+16,batch=decode,cache=int8"),
+        ("write_kv_cache", "attention/cache_write_far/dtype=bfloat16,bits=31,shape=8+128+16,cache=float8_e4m3fn"),
+    ],
+)
+def test_a_reserved_tensor_is_saved_as_its_live_blocks(cli, vendor_stack, method, case):
+    done, folder = reproduce(cli, f"conformance.faults:{method}__offset_wraps_at_2_to_31", case)
+    assert "k_cache [132096, 16, 8, 128] (reserved" in done.stdout
+    assert sum(path.stat().st_size for path in folder.iterdir()) < 1 << 24
+    script = run_script(folder, vendor_stack)
+    assert (script.returncode, script.stdout.splitlines()[0]) == (1, "WRONG on call 1"), script.stderr
+
+    # With the wrap taken out, the same script finds nothing wrong.
+    source = folder.with_name("moved") / "repro.py"
+    source.write_text(source.read_text().replace(str(1 << 31), str(1 << 40)))
+    assert run_script(source.parent, vendor_stack).stdout == "right\n"
+
+
 @pytest.mark.parametrize(("name", "case"), [("ThroughNumpy", BIAS), ("RefusesEverything", BIAS)])
 def test_a_fault_outside_torch_takes_its_adapter_along(cli, vendor_stack, name, case):
     done, folder = reproduce(cli, f"tests.harness.misbehaving:{name}", case)

@@ -7,20 +7,19 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 from string import Template
+from typing import Any
 
 import msgspec
 import torch
-from torch import Tensor
 
 import backends
 from backends import registry
-from conformance.device.tracing import Trace
+from conformance.device.tracing import Saved, Trace, saved
 from conformance.harness.boundary import cleaned
 from conformance.harness.runtime import die_with_parent
 from conformance.ops.declaration import Answer, Call
 from conformance.ops.judge import BIAS_LIMIT, REPEATS
 from conformance.oracle.rounding import Expected
-from conformance.oracle.tensors import dense
 from reports import secrets, text
 from reports.record import Case, Stack
 
@@ -54,11 +53,11 @@ class Reproduction:
         return [name for name, value in self.variables.items() if secrets.is_secret(name, value)]
 
 
-def expected_values(answer: Answer, case: Case) -> dict[str, Tensor]:
+def expected_values(answer: Answer, case: Case) -> dict[str, Any]:
     """With the bound that the case broke."""
     like = torch.zeros(0, dtype=answer.dtype)
     if not isinstance(answer, Expected):
-        return {"want": dense(answer).clone(), "like": like}
+        return {"want": saved(answer), "like": like}
     want, bound = (torch.zeros(answer.grouped, dtype=torch.float64) for _ in range(2))
     for part in answer.parts:
         limit = part.bound if case.status == "degraded" else part.bound + part.coarse()
@@ -154,6 +153,10 @@ def needs_the_adapter(repro: Reproduction) -> bool:
     return repro.gave_results and any(len(trace.outputs) < len(repro.calls[0].outputs) for trace in repro.traces)
 
 
+def shape_of(t: Saved) -> str:
+    return f"{t['shape']} (reserved, with {len(t['ids'])} blocks set)" if isinstance(t, dict) else str(list(t.shape))
+
+
 def write(folder: Path, repro: Reproduction, ambient: dict[str, str], seconds: float) -> tuple[bool, str]:
     """Gives whether the script showed the fault, and a few lines on that and on what it needs."""
     case = repro.case
@@ -172,7 +175,7 @@ def write(folder: Path, repro: Reproduction, ambient: dict[str, str], seconds: f
         shows, why_not = try_script(folder, repro, ambient, seconds)
         outcome = "shows it" if shows else f"did NOT show it: {why_not}"
         state = f"torch's ops alone did not show the fault. Through the adapter {case.backend}, {SCRIPT} {outcome}."
-    shapes = ", ".join(f"{name} {list(t.shape)}" for name, t in repro.traces[0].inputs.items())
+    shapes = ", ".join(f"{name} {shape_of(t)}" for name, t in repro.traces[0].inputs.items())
     summary = [f"Inputs: {shapes}", state]
     if repro.secret_variables:
         summary.append(f"These variables look secret, so set them yourself: {', '.join(repro.secret_variables)}")

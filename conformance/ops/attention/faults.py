@@ -1,4 +1,4 @@
-"""Faults and correct variants of attention and the cache write."""
+"""Faults and correct variants of the three forms of attention."""
 
 import math
 import os
@@ -16,16 +16,14 @@ from conformance.faults import (
     Planted,
     Replacement,
     add,
-    calls,
     fault,
     remembered,
     through,
     to_bits,
     truncated,
-    variant,
 )
 from conformance.ops.attention.flash import Flash, with_core
-from conformance.ops.faults import EXCEPTIONS
+from conformance.ops.faults import EXCEPTIONS, changing
 
 ATTENTIONS = ["attention", "varlen_attention", "paged_attention"]
 DENSE, PACKED, PAGED = ([op] for op in ATTENTIONS)
@@ -35,8 +33,6 @@ attend = CpuBackend().attend
 for op in ATTENTIONS:
     # MUST allows six roundings to 11 bits, and one to 8 bits is hardly more.
     EXCEPTIONS[op, "float32_through_bfloat16"] = "degraded"
-# No decode step has that many rows.
-EXCEPTIONS["paged_attention", "row_index_wraps_at_16_bits"] = None
 
 
 def core(name: str, kind: str, deserves: Deserves, ops: Iterable[str], kernel: Callable[..., Tensor]) -> None:
@@ -161,8 +157,7 @@ def windowed_decode_unwritten(plain: Replacement, q: Tensor, *args: Tensor, **kw
 
 @fault(ATTENTIONS, "special", "degraded")
 def no_key_gives_nan(plain: Replacement, *args: Tensor, **kwargs: Any) -> Any:
-    out = plain(*args, **kwargs)
-    return out.masked_fill((out == 0).all(-1, keepdim=True), math.nan)
+    return changing(plain(*args, **kwargs), lambda out: out.masked_fill((out == 0).all(-1, keepdim=True), math.nan))
 
 
 @fault("varlen_attention", "shape")
@@ -222,19 +217,19 @@ def window_one_longer(plain: Replacement, *args: Tensor, scale: float, window: i
     return plain(*args, scale=scale, window=window and window + 1)
 
 
-@fault("paged_attention", "int32")
-def far_blocks_score_zero(plain: Replacement, q: Tensor, k_cache: Tensor, *args: Tensor, **kwargs: Any) -> Any:
-    """2^26 elements stand in for 2 GiB."""
-    if k_cache.numel() > 1 << 26:
-        k_cache.view(-1)[1 << 26 :] = 0
-    return plain(q, k_cache, *args, **kwargs)
-
-
 def whole_blocks(hidden: float) -> Replacement:
     """Gathers whole blocks and hides stale slots by a bias, as Gaudi's decode does."""
 
     def kernel(
-        _: Replacement, q: Tensor, k_cache: Tensor, v_cache: Tensor, table: Tensor, lengths: Tensor, **options: Any
+        _: Replacement,
+        q: Tensor,
+        k_cache: Tensor,
+        v_cache: Tensor,
+        table: Tensor,
+        lengths: Tensor,
+        *,
+        scale: float,
+        window: int | None = None,
     ) -> Tensor:
         out = torch.zeros(q.shape, dtype=q.dtype)
         for row, length in enumerate(lengths.tolist()):
@@ -243,8 +238,8 @@ def whole_blocks(hidden: float) -> Replacement:
                 for c in (k_cache, v_cache)
             )
             key = torch.arange(k.shape[1])
-            bias = torch.where((key < length) & (key >= length - (options.get("window") or length)), 0.0, hidden)
-            scores = q[row].float().unflatten(0, (len(k), -1)) @ k.mT * options["scale"] + bias
+            bias = torch.where((key < length) & (key >= length - (window or length)), 0.0, hidden)
+            scores = q[row].float().unflatten(0, (len(k), -1)) @ k.mT * scale + bias
             out[row] = (through(F.softmax(scores, -1), q.dtype) @ v).flatten(0, 1)
         return out
 
@@ -261,34 +256,3 @@ add("stale_slots_biased_by_1e4", "padding", "failed", {"paged_attention": whole_
 add("nan_slots_become_large", "padding", "failed", {"paged_attention": nan_as_1000})
 add("nan_slots_leak", "padding", "degraded", {"paged_attention": whole_blocks(-math.inf)})
 add("whole_blocks", "MUST only", "passed-or-degraded", {"paged_attention": whole_blocks(-math.inf)})
-
-
-def writing(name: str, kind: str, change: Callable[..., tuple[Tensor, Tensor, Tensor]]) -> None:
-    """`change(k, v, slots, slot count)` gives the tokens and slots that the plain kernel gets."""
-
-    def kernel(plain: Replacement, k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor) -> None:
-        k, v, slots = change(k, v, slots, k_cache.shape[0] * k_cache.shape[1])
-        plain(k, v, k_cache, v_cache, slots)
-
-    add(name, kind, "failed", {"write_kv_cache": kernel})
-
-
-writing("padding_to_last_slot", "padding", lambda k, v, slots, count: (k, v, slots % count))
-writing("padding_to_slot_0", "padding", lambda k, v, slots, count: (k, v, slots.clamp(min=0)))
-writing("slot_0_is_padding", "padding", lambda k, v, slots, count: (k, v, slots - (slots == 0).int()))
-writing("stops_at_padding", "padding", lambda k, v, slots, _: (k, v, slots.masked_fill((slots < 0).cumsum(0) > 0, -1)))
-writing("slots_in_19_bits", "int32", lambda k, v, slots, count: (k, v, slots.fmod(1 << 19)))
-writing("first_65535_tokens", "int32", lambda k, v, slots, count: (k[:65535], v[:65535], slots[:65535]))
-writing("through_float16", "precision", lambda k, v, slots, count: (k, v.half().to(v.dtype), slots))
-writing(
-    "one_write_in_1000_is_lost", "race", lambda k, v, slots, _: (k, v, slots if next(calls) % 1000 else slots * 0 - 1)
-)
-writing("loses_negative_zero", "special", lambda k, v, slots, count: (k + 0.0, v, slots))
-
-
-@variant("write_kv_cache")
-def token_by_token(_: Replacement, k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor) -> None:
-    for token, slot in reversed(list(enumerate(slots.tolist()))):
-        if slot >= 0:
-            place = divmod(slot, k_cache.shape[1])
-            k_cache[place], v_cache[place] = k[token], v[token]

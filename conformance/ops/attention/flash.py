@@ -1,4 +1,4 @@
-"""A tiled attention kernel with an online softmax, whose settings make it a correct variant or a fault."""
+"""Attention kernels in two styles, tiled and split, whose settings make them correct variants or faults."""
 
 import math
 from collections.abc import Callable
@@ -38,21 +38,39 @@ class Flash:
     guards_hidden_tiles: bool = True
     smallest_sum: float = 0.0
     pads_tiles: bool = False
+    tanh: Callable[[Tensor], Tensor] = torch.tanh
+    caps_hidden: bool = False
 
     def __call__(
-        self, q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool, window: int | None, mask: Tensor | None
-    ) -> Tensor:
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        scale: float,
+        causal: bool,
+        window: int | None,
+        mask: Tensor | None,
+        softcap: float | None = None,
+        sinks: Tensor | None = None,
+        lse: bool = False,
+        unequal_heads: bool = False,
+    ) -> Any:
+        def capped(scores: Tensor) -> Tensor:
+            return self.scores(softcap * self.tanh(scores / softcap), dtype) if softcap else scores
+
         dtype, keys = q.dtype, k.shape[2]
         visible = visible_keys(q.shape[2], keys, causal, window, mask, q.device)
         grouped = self.inputs(q.float(), dtype).unflatten(1, (k.shape[1], -1)).flatten(2, 3)
         maximum, total = torch.full((*q.shape[:3], 1), self.first_maximum), torch.zeros(*q.shape[:3], 1)
-        out = torch.zeros(q.shape)
+        if sinks is not None:
+            maximum, total = sinks[:, None, None].expand_as(total), total + 1
+        out = torch.zeros(*q.shape[:3], v.shape[3])
         for number, start in enumerate(range(0, keys, self.tile)[:: -1 if self.backwards else 1]):
             k_tile, v_tile = (self.inputs(t[:, :, start : start + self.tile].float(), dtype) for t in (k, v))
             raw = self.raw_scores(grouped @ k_tile.mT, dtype).view(*q.shape[:3], k_tile.shape[2])
             scores = self.scores(raw * scale, dtype)
-            if visible is not None:
-                scores = scores + torch.where(visible[..., start : start + self.tile], 0.0, self.hidden)
+            bias = 0.0 if visible is None else torch.where(visible[..., start : start + self.tile], 0.0, self.hidden)
+            scores = capped(scores + bias) if self.caps_hidden else capped(scores) + bias
             latest = (
                 torch.maximum(maximum, scores.amax(-1, keepdim=True)) if self.updates_maximum or not number else maximum
             )
@@ -64,8 +82,49 @@ class Flash:
                 added = added + (self.tile - k_tile.shape[2]) * (-shift).exp()
             total = self.running_sum(total * (rescale if self.rescales_sum else 1) + added, dtype)
             products = stored.view(*grouped.shape[:3], k_tile.shape[2]) @ v_tile
-            out, maximum = self.running_output(out * rescale + products.view(q.shape), dtype), latest
-        return torch.where(total == 0, 0.0, out / (total + self.smallest_sum)).to(dtype)
+            out, maximum = self.running_output(out * rescale + products.view(out.shape), dtype), latest
+        out = torch.where(total == 0, 0.0, out / (total + self.smallest_sum)).to(dtype)
+        return (out, (maximum + total.log())[..., 0]) if lse else out
+
+
+@dataclass(frozen=True)
+class Split:
+    """Attends to runs of keys apart, and merges the results by their log-sum-exps. The sink is a run with no value."""
+
+    keys: int = 2048
+    parts: Rounding = exact
+    sink_in_each: bool = False
+    first_off_by: float = 0.0  #: In the first run's log-sum-exp.
+
+    def __call__(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        scale: float,
+        causal: bool,
+        window: int | None,
+        mask: Tensor | None,
+        sinks: Tensor | None = None,
+        lse: bool = False,
+        **options: Any,
+    ) -> Any:
+        visible = visible_keys(q.shape[2], k.shape[2], causal, window, mask, q.device)
+        outs, log_sums = [], []
+        for start in range(0, k.shape[2], self.keys):
+            run = slice(start, start + self.keys)
+            seen = None if visible is None else visible[..., run]
+            wide = q.float(), k[:, :, run], v[:, :, run]
+            out, log_sum = CpuBackend().attend(*wide, scale, False, None, seen, lse=True, **options)
+            outs.append(self.parts(out, q.dtype))
+            log_sums.append(log_sum)
+        log_sums[0] += self.first_off_by
+        if sinks is not None:
+            log_sums += [sinks[:, None].expand(q.shape[:3])] * (len(outs) if self.sink_in_each else 1)
+        stacked = torch.stack(log_sums)
+        shares = stacked.softmax(0).masked_fill(stacked == -math.inf, 0.0)
+        out = (shares[: len(outs), ..., None] * torch.stack(outs)).sum(0).to(q.dtype)
+        return (out, stacked.logsumexp(0)) if lse else out
 
 
 def with_core(op: str, core: Callable[..., Tensor]) -> Replacement:

@@ -202,11 +202,12 @@ def paged(
 
 
 def chunk(draw: Draw, op: str, dtype: torch.dtype, recipe: str, keys: int, queries: int, **shape: Any) -> Call:
-    """The last queries of one causal sequence, in any form."""
+    """The last queries of one sequence in any form, causal unless `shape` says otherwise."""
+    unpaged = {"causal": True} | shape
     if op == "attention":
-        return dense(draw, dtype, recipe, queries=queries, keys=keys, causal=True, **shape)
+        return dense(draw, dtype, recipe, queries=queries, keys=keys, **unpaged)
     if op == "varlen_attention":
-        return packed(draw, dtype, recipe, [keys], [queries], causal=True, **shape)
+        return packed(draw, dtype, recipe, [keys], [queries], **unpaged)
     return paged(draw, dtype, recipe, [keys], queries=[queries] if queries > 1 else None, **shape)
 
 

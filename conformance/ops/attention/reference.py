@@ -77,7 +77,14 @@ def by_length(*lengths: Tensor) -> Iterator[tuple[list[int], Tensor]]:
 
 
 def packed(
-    q: Tensor, tokens: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool, window: int | None, extras: Extras = PLAIN
+    q: Tensor,
+    tokens: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scale: float,
+    causal: bool,
+    window: int | None,
+    extras: Extras = PLAIN,
 ) -> Iterator[Part]:
     """Parts over the output `[T*H,D]`, for sequences with the queries `q[tokens]` and k and v `[N,Sk,Hkv,D]`."""
     heads = torch.arange(q.shape[1]).view(k.shape[2], -1, 1)
