@@ -33,7 +33,14 @@ def plant_in_every_op() -> None:
         for replacement, fits, kind, usual in _generic:
             deserves = EXCEPTIONS.get((op.name, replacement.__name__), usual)
             if deserves and fits(op):
-                add(replacement.__name__, kind, deserves, {op.name: partial(replacement, op)})
+                add(replacement.__name__, kind, deserves, {op.name: partial(unless_huge, replacement, op)})
+
+
+def unless_huge(replacement: Replacement, op: Op, plain: Replacement, *args: Any, **kwargs: Any) -> Any:
+    """Some faults copy their arguments, which would touch all of a tensor that is only reserved."""
+    if any(isinstance(a, Tensor) and a.numel() > 1 << 31 for a in args):
+        return plain(*args, **kwargs)
+    return replacement(op, plain, *args, **kwargs)
 
 
 def any_op(op: Op) -> bool:
@@ -64,8 +71,6 @@ def in_float32(
     op: Op, plain: Replacement, args: tuple[Any, ...], kwargs: dict[str, Any], rounding: Callable[[Tensor], Tensor]
 ) -> Any:
     """The results of the call in float32, each rounded so."""
-    if any(isinstance(a, Tensor) and a.numel() > 1 << 30 for a in args):
-        return plain(*args, **kwargs)  # A tensor that is only reserved must not be copied.
     wide = [a.float() if isinstance(a, Tensor) and a.is_floating_point() else a for a in args]
     out = plain(*wide, **kwargs)
     for name, given, changed in zip(op.arguments, args, wide, strict=False):
