@@ -80,7 +80,7 @@ class CudaKernels(TorchKernels):
         has_form = has_size and (window is None or "window_size_left" in FLASH_ARGUMENTS)
         return has_form and self.takes(FLASH, q, k, v)
 
-    def attend(
+    def attend(  # type: ignore[override]
         self, q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool, window: int | None, mask: Tensor | None
     ) -> Tensor:
         queries, keys = q.shape[2], k.shape[2]
@@ -124,7 +124,7 @@ class CudaKernels(TorchKernels):
         with sdpa_kernel(kernel):
             return F.scaled_dot_product_attention(q, k, v, **options)
 
-    def varlen_attention(
+    def varlen_attention(  # type: ignore[override]
         self,
         q: Tensor,
         k: Tensor,
@@ -144,7 +144,7 @@ class CudaKernels(TorchKernels):
         totals = cu_seqlens_q.contiguous(), cu_seqlens_k.contiguous()
         return flash(q, k, v, totals, (longest(cu_seqlens_q), longest(cu_seqlens_k)), scale, causal, window)
 
-    def paged_attention(
+    def paged_attention(  # type: ignore[override]
         self,
         q: Tensor,
         k_cache: Tensor,

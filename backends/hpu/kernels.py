@@ -40,7 +40,7 @@ class HpuKernels(TorchKernels):
         )
         return out
 
-    def attend(
+    def attend(  # type: ignore[override]
         self, q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool, window: int | None, mask: Tensor | None
     ) -> Tensor:
         queries, keys = q.shape[2], k.shape[2]
@@ -52,7 +52,7 @@ class HpuKernels(TorchKernels):
         bias = q.new_zeros(len(q), *visible.shape[1:]).masked_fill_(~visible, -torch.inf)
         return self.fused_sdpa(q, k, v, bias, False, scale, None)
 
-    def varlen_attention(
+    def varlen_attention(  # type: ignore[override]
         self,
         q: Tensor,
         k: Tensor,
@@ -80,7 +80,7 @@ class HpuKernels(TorchKernels):
         live = [number * width + at for number, rows in enumerate(prompts) for at in range(len(rows))]
         return out.transpose(1, 2).flatten(0, 1).index_select(0, indices(live, q))
 
-    def paged_attention(
+    def paged_attention(  # type: ignore[override]
         self,
         q: Tensor,
         k_cache: Tensor,
@@ -121,7 +121,7 @@ class HpuKernels(TorchKernels):
         parts: Tensor = (weights / total.index_select(0, owner)).to(q.dtype) @ v
         return peak.new_zeros(q.shape).index_add_(0, owner, parts.flatten(1, 2).float()).to(q.dtype)
 
-    def write_kv_cache(self, k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor) -> None:
+    def write_kv_cache(self, k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor) -> None:  # type: ignore[override]
         if any(cache.stride(0) != cache.shape[1] * cache.stride(1) for cache in (k_cache, v_cache)):
             raise Unsupported("on Gaudi a KV cache is one run of slots, with nothing between its blocks")
         self.ran("index_copy_", fused=True)

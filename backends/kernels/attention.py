@@ -165,8 +165,7 @@ class AttentionKernels(Kernels):
         softcap: float | None = None,
         sinks: Tensor | None = None,
     ) -> Tensor:
-        out: Tensor = self.attend(q, k, v, scale, causal, window, mask, **attend_options(q, v, softcap, sinks))
-        return out
+        return self.attend(q, k, v, scale, causal, window, mask, **attend_options(q, v, softcap, sinks))
 
     def varlen_attention(
         self,

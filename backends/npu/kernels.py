@@ -94,7 +94,7 @@ class NpuKernels(TorchKernels):
         out: Tensor = self.ops.npu_fusion_attention(q, k, v, q.shape[1], layout, **options)[0]
         return out
 
-    def attend(
+    def attend(  # type: ignore[override]
         self, q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool, window: int | None, mask: Tensor | None
     ) -> Tensor:
         if not self.is_a2_or_later:
@@ -115,7 +115,7 @@ class NpuKernels(TorchKernels):
     def attends_grouped(self) -> bool:
         return False
 
-    def varlen_attention(
+    def varlen_attention(  # type: ignore[override]
         self,
         q: Tensor,
         k: Tensor,
@@ -151,7 +151,7 @@ class NpuKernels(TorchKernels):
         outs = [call(rows[part], keys[part]) for part in parts]
         return outs[0] if len(outs) == 1 else torch.cat(outs)
 
-    def paged_attention(
+    def paged_attention(  # type: ignore[override]
         self,
         q: Tensor,
         k_cache: Tensor,
@@ -198,7 +198,7 @@ class NpuKernels(TorchKernels):
         )
         return out
 
-    def write_kv_cache(self, k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor) -> None:
+    def write_kv_cache(self, k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor) -> None:  # type: ignore[override]
         scatter = getattr(torch.ops.npu, "npu_scatter_pa_kv_cache", None)
         # The newer kernel once wrote tiled caches only, and documents no slot for padding.
         scatters = scatter is not None and "cache_mode" in str(scatter.default._schema) and -1 not in slots.tolist()

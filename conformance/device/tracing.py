@@ -23,13 +23,13 @@ if TYPE_CHECKING:
 
 OUR_PACKAGES = {"backends", "conformance", "markers", "reports"}
 SITE_FOLDERS = ("site-packages", "dist-packages")
-#: A tensor; or for one that is only reserved, its `shape`, the `ids` of its live blocks and their `content`.
+#: A tensor; or for one that is only reserved, its `shape`, its live `blocks` and their `content`.
 Saved = Tensor | dict[str, Any]
 
 
 def saved(t: Tensor | Sparse) -> Saved:
     if isinstance(t, Sparse) and t.fill is None:
-        return {"shape": list(t.shape), "ids": t.ids.tolist(), "content": t.content.clone()}
+        return {"shape": list(t.shape), "blocks": t.ids.clone(), "content": t.content.clone()}
     return dense(t).clone()
 
 

@@ -69,10 +69,9 @@ def test_packed_features(device: Device, draw: Draw, **shape: Any) -> None:
 @cases(grid(dtype=FLOATS, op=FORMS, recipe="peaked", **EVERY_OPTION))
 @cases(grid(dtype=FLOATS, op=FORMS, recipe="owned", softcap=1.5, sinks=True))
 @cases(grid(dtype=FLOATS, op="varlen_attention", recipe=["offset", "owned"], lse=True, value=64))
-@cases(grid(dtype=BF16, op=FORMS, recipe=["creeping", "rising"], sinks=True, keys=2100, heads=(4, 1)))
-def test_features(device: Device, draw: Draw, op: str, dtype: torch.dtype, recipe: str, **shape: Any) -> None:
-    shape = {"keys": 300, "heads": (4, 2)} | shape
-    judge(device, inputs.single(draw, op, dtype, recipe, queries=8, **shape))
+@cases(grid(dtype=BF16, op=FORMS, recipe=["creeping", "rising"], sinks=True, keys=2100))
+def test_features(device: Device, draw: Draw, op: str, dtype: torch.dtype, keys: int = 300, **shape: Any) -> None:
+    judge(device, inputs.single(draw, op, dtype, keys=keys, queries=8, heads=(4, 2), **shape))
 
 
 @rule("precision.bound")
@@ -81,10 +80,11 @@ def test_features(device: Device, draw: Draw, op: str, dtype: torch.dtype, recip
 @cases({"dtype": BF16, "op": "varlen_attention", "keys": 40, "lse": True} | row for row in LATENT[:2])
 @cases(grid(dtype=[BF16, FP16], op="paged_attention", head=512, queries=1, heads=(32, 4), cache=[None, E4M3]))
 @cases(grid(dtype=BF16, op="paged_attention", head=64, queries=1, heads=(64, 8), sinks=True, window=[None, 128]))
-@cases(grid(dtype=BF16, op=FORMS, head=[384, 512, 576], queries=[1, 70], recipe="normal"))
+@cases(grid(dtype=BF16, op=FORMS, head=512, queries=[1, 70], recipe="normal"))
+@cases(grid(dtype=BF16, op=FORMS, head=[384, 576], queries=[1, 70]), reach="hardening")
 def test_families(device: Device, draw: Draw, op: str, dtype: torch.dtype, **shape: Any) -> None:
-    shape = {"recipe": "owned", "keys": 140, "queries": 5} | shape
-    judge(device, inputs.chunk(draw, op, dtype, **shape))
+    usual: dict[str, Any] = {"recipe": "owned", "keys": 140, "queries": 5}
+    judge(device, inputs.chunk(draw, op, dtype, **usual | shape))
 
 
 @rule("range.serving")

@@ -7,19 +7,20 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 from string import Template
-from typing import Any
 
 import msgspec
 import torch
+from torch import Tensor
 
 import backends
 from backends import registry
-from conformance.device.tracing import Saved, Trace, saved
+from conformance.device.tracing import Saved, Trace
 from conformance.harness.boundary import cleaned
 from conformance.harness.runtime import die_with_parent
 from conformance.ops.declaration import Answer, Call
 from conformance.ops.judge import BIAS_LIMIT, REPEATS
 from conformance.oracle.rounding import Expected
+from conformance.oracle.tensors import Sparse, dense
 from reports import secrets, text
 from reports.record import Case, Stack
 
@@ -53,11 +54,13 @@ class Reproduction:
         return [name for name, value in self.variables.items() if secrets.is_secret(name, value)]
 
 
-def expected_values(answer: Answer, case: Case) -> dict[str, Any]:
+def expected_values(answer: Answer, case: Case) -> dict[str, Tensor]:
     """With the bound that the case broke."""
     like = torch.zeros(0, dtype=answer.dtype)
+    if isinstance(answer, Sparse) and answer.fill is None:
+        return {"want": answer.content.clone(), "blocks": answer.ids.clone(), "like": like}
     if not isinstance(answer, Expected):
-        return {"want": saved(answer), "like": like}
+        return {"want": dense(answer).clone(), "like": like}
     want, bound = (torch.zeros(answer.grouped, dtype=torch.float64) for _ in range(2))
     for part in answer.parts:
         limit = part.bound if case.status == "degraded" else part.bound + part.coarse()
@@ -154,7 +157,7 @@ def needs_the_adapter(repro: Reproduction) -> bool:
 
 
 def shape_of(t: Saved) -> str:
-    return f"{t['shape']} (reserved, with {len(t['ids'])} blocks set)" if isinstance(t, dict) else str(list(t.shape))
+    return f"{t['shape']} (reserved, with {len(t['blocks'])} blocks set)" if isinstance(t, dict) else str(list(t.shape))
 
 
 def write(folder: Path, repro: Reproduction, ambient: dict[str, str], seconds: float) -> tuple[bool, str]:

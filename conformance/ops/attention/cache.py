@@ -44,7 +44,7 @@ def spacing(size: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def rounded(tokens: Tensor, scale: float, dtype: torch.dtype, slots: Tensor) -> Part:
-    """SHOULD is the code nearest to a float32 quotient. MUST is either neighbour of one that was rounded three times."""
+    """SHOULD is the code nearest to a float32 quotient. MUST is either neighbour of one rounded three times."""
     quotient, largest = tokens.double() / scale, largest_code(dtype)
     size, c = quotient.abs(), coarse_roundoff(tokens.dtype)
     # int8 may saturate at -127 or -128.
@@ -160,7 +160,8 @@ def scaled_write(
 
 
 def sample(draw: Draw, dtype: torch.dtype, cache: torch.dtype | None = None, **shape: Any) -> Call:
-    shape = {"tokens": 9, "block": 16, "padding": "mixed"} | shape
+    small: dict[str, Any] = {"tokens": 9, "block": 16, "padding": "mixed"}
+    shape = small | shape
     return scaled_write(draw, dtype, cache, **shape) if cache else write(draw, dtype, **shape)
 
 

@@ -203,7 +203,7 @@ def paged(
 
 def chunk(draw: Draw, op: str, dtype: torch.dtype, recipe: str, keys: int, queries: int, **shape: Any) -> Call:
     """The last queries of one sequence in any form, causal unless `shape` says otherwise."""
-    unpaged = {"causal": True} | shape
+    unpaged: dict[str, Any] = {"causal": True} | shape
     if op == "attention":
         return dense(draw, dtype, recipe, queries=queries, keys=keys, **unpaged)
     if op == "varlen_attention":
