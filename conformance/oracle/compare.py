@@ -92,7 +92,7 @@ def check_close(observed: Observations, got: Tensor, expected: Expected, rule: s
     over_must: dict[str, Excess] = defaultdict(Excess)
     over_should, keyless = Excess(), Excess()
     for part in expected.parts:
-        block = grouped[part.where].double()
+        block = bits(grouped)[part.where].view(got.dtype).double()
         if part.unjudged is not None:
             block = torch.where(part.unjudged, part.want, block)
         keyed = None
