@@ -1,8 +1,8 @@
 """Write down, as Python, the torch ops that a backend's method sends to the device, and find the files that it uses."""
 
+import io
 import math
 import os
-import pickle
 import sys
 from dataclasses import dataclass, field
 from importlib.metadata import packages_distributions
@@ -85,7 +85,7 @@ class Recorder(TorchDispatchMode):
 
 
 def record(backend: Watched, call: "Call", run: bool) -> bytes:
-    """A pickled `Trace`, since code must not be masked as text is.
+    """A saved `Trace`, since code must not be masked as text is.
 
     Without `run`, for a call that takes its process down, only the arguments are traced.
     """
@@ -102,7 +102,9 @@ def record(backend: Watched, call: "Call", run: bool) -> bytes:
         except Exception as error:
             trace.lines.append(f"# The call raised {type(error).__name__!a} here.")
     trace.outputs = {name: recorder.names[id(t)][0] for name, t in outputs.items() if id(t) in recorder.names}
-    return pickle.dumps(trace)
+    file = io.BytesIO()
+    torch.save(trace, file)  # Plain pickle cannot restore fp8.
+    return file.getvalue()
 
 
 def adapter_files(backend: Watched) -> list[tuple[Path, Path]]:

@@ -1,9 +1,11 @@
 """Run a failing case again, find the call that fails, shrink it and trace it."""
 
-import pickle
+import io
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+
+import torch
 
 from conformance.commands.repro import folder
 from conformance.device import tracing
@@ -60,7 +62,9 @@ def reproduce(scratch: Path, options: Options, out: Path, ambient: dict[str, str
 
     def record(device: Device) -> None:
         survives = case.status not in ("crashed", "timeout")
-        traces.extend(pickle.loads(device.run(tracing.record, call, survives)) for call in calls)
+        for call in calls:
+            saved = device.run(tracing.record, call, survives)
+            traces.append(torch.load(io.BytesIO(saved), weights_only=False))
         files.extend(device.run(tracing.adapter_files))
 
     traced = CaseRun(assignment, holder, replace(options, timeout=options.timeout + 60)).run(record)

@@ -84,7 +84,12 @@ class Flash:
             products = stored.view(*grouped.shape[:3], k_tile.shape[2]) @ v_tile
             out, maximum = self.running_output(out * rescale + products.view(out.shape), dtype), latest
         out = torch.where(total == 0, 0.0, out / (total + self.smallest_sum)).to(dtype)
-        return (out, (maximum + total.log())[..., 0]) if lse else out
+        if not lse:
+            return out
+        log_sum = (maximum + total.log())[..., 0]
+        if visible is not None and sinks is None:
+            log_sum.masked_fill_(~visible.any(-1), -math.inf)  # A finite mask value would leave it finite.
+        return out, log_sum
 
 
 @dataclass(frozen=True)
