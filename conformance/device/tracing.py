@@ -1,8 +1,8 @@
 """Write down, as Python, the torch ops that a backend's method sends to the device, and find the files that it uses."""
 
+import io
 import math
 import os
-import pickle
 import sys
 from dataclasses import dataclass, field
 from importlib.metadata import packages_distributions
@@ -16,20 +16,28 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from backends import registry
 from conformance.device.calling import PlacedCall
 from conformance.device.watched import Watched
-from conformance.oracle.tensors import dense
+from conformance.oracle.tensors import Sparse, dense
 
 if TYPE_CHECKING:
     from conformance.ops.declaration import Call
 
 OUR_PACKAGES = {"backends", "conformance", "markers", "reports"}
 SITE_FOLDERS = ("site-packages", "dist-packages")
+#: A tensor; or for one that is only reserved, its `shape`, its live `blocks` and their `content`.
+Saved = Tensor | dict[str, Any]
+
+
+def saved(t: Tensor | Sparse) -> Saved:
+    if isinstance(t, Sparse) and t.fill is None:
+        return {"shape": list(t.shape), "blocks": t.ids.clone(), "content": t.content.clone()}
+    return dense(t).clone()
 
 
 @dataclass
 class Trace:
     device: str
     plugins: tuple[str, ...]
-    inputs: dict[str, Tensor]  #: Whole buffers, on the host.
+    inputs: dict[str, Saved]  #: Whole buffers, on the host.
     constants: list[Tensor] = field(default_factory=list)
     views: list[str] = field(default_factory=list)  #: The lines that make the kernel's arguments.
     arguments: str = ""
@@ -77,12 +85,12 @@ class Recorder(TorchDispatchMode):
 
 
 def record(backend: Watched, call: "Call", run: bool) -> bytes:
-    """A pickled `Trace`, since code must not be masked as text is.
+    """A saved `Trace`, since code must not be masked as text is.
 
     Without `run`, for a call that takes its process down, only the arguments are traced.
     """
     kernel = PlacedCall(backend, call)
-    inputs = {name: dense(placed.sent).clone() for name, placed in kernel.placed.items()}
+    inputs = {name: saved(placed.sent) for name, placed in kernel.placed.items()}
     trace = Trace(str(backend.device), backend.plugins, inputs)
     with Recorder(trace, {name: placed.buffer for name, placed in kernel.placed.items()}) as recorder:
         viewed = call.given(**{name: placed.view(placed.buffer) for name, placed in kernel.placed.items()})
@@ -94,7 +102,9 @@ def record(backend: Watched, call: "Call", run: bool) -> bytes:
         except Exception as error:
             trace.lines.append(f"# The call raised {type(error).__name__!a} here.")
     trace.outputs = {name: recorder.names[id(t)][0] for name, t in outputs.items() if id(t) in recorder.names}
-    return pickle.dumps(trace)
+    file = io.BytesIO()
+    torch.save(trace, file)  # Plain pickle cannot restore fp8.
+    return file.getvalue()
 
 
 def adapter_files(backend: Watched) -> list[tuple[Path, Path]]:

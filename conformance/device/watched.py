@@ -168,12 +168,15 @@ def decline_if_new_option(adapter: object, name: str, kwargs: dict[str, Any], er
     from backends.base import Backend
 
     found = UNKNOWN_KEYWORD.search(str(error))
-    if not found or found[2] not in kwargs:
+    if not found:
         return
     function, keyword = found.groups()
     members = [vars(owner).get(each) for owner in (adapter, *type(adapter).__mro__) for each in (name, "attend")]
     # A library that the adapter calls may say the same, and that is an error.
-    is_the_adapters = any(getattr(member, "__qualname__", None) == function for member in members)
-    parameter = inspect.signature(getattr(Backend, name)).parameters[keyword]
-    if is_the_adapters and parameter.default is not parameter.empty:
+    if not any(getattr(member, "__qualname__", None) == function for member in members):
+        return
+    if keyword == "unequal_heads":
+        raise Unsupported("the adapter's attend does not take values of another head size (`unequal_heads`)") from None
+    parameters = inspect.signature(getattr(Backend, name)).parameters
+    if keyword in kwargs and parameters[keyword].default is not inspect.Parameter.empty:
         raise Unsupported(f"the adapter's {name} does not take the option `{keyword}`") from None

@@ -15,13 +15,13 @@ from torch import Tensor
 
 import backends
 from backends import registry
-from conformance.device.tracing import Trace
+from conformance.device.tracing import Saved, Trace
 from conformance.harness.boundary import cleaned
 from conformance.harness.runtime import die_with_parent
 from conformance.ops.declaration import Answer, Call
 from conformance.ops.judge import BIAS_LIMIT, REPEATS
 from conformance.oracle.rounding import Expected
-from conformance.oracle.tensors import dense
+from conformance.oracle.tensors import Sparse, dense
 from reports import secrets, text
 from reports.record import Case, Stack
 
@@ -58,6 +58,8 @@ class Reproduction:
 def expected_values(answer: Answer, case: Case) -> dict[str, Tensor]:
     """With the bound that the case broke."""
     like = torch.zeros(0, dtype=answer.dtype)
+    if isinstance(answer, Sparse) and answer.fill is None:
+        return {"want": answer.content.clone(), "blocks": answer.ids.clone(), "like": like}
     if not isinstance(answer, Expected):
         return {"want": dense(answer).clone(), "like": like}
     want, bound = (torch.zeros(answer.grouped, dtype=torch.float64) for _ in range(2))
@@ -155,6 +157,10 @@ def needs_the_adapter(repro: Reproduction) -> bool:
     return repro.gave_results and any(len(trace.outputs) < len(repro.calls[0].outputs) for trace in repro.traces)
 
 
+def shape_of(t: Saved) -> str:
+    return f"{t['shape']} (reserved, with {len(t['blocks'])} blocks set)" if isinstance(t, dict) else str(list(t.shape))
+
+
 def write(folder: Path, repro: Reproduction, ambient: dict[str, str], seconds: float) -> tuple[bool, str]:
     """Gives whether the script showed the fault, and a few lines on that and on what it needs."""
     case = repro.case
@@ -173,7 +179,7 @@ def write(folder: Path, repro: Reproduction, ambient: dict[str, str], seconds: f
         shows, why_not = try_script(folder, repro, ambient, seconds)
         outcome = "shows it" if shows else f"did NOT show it: {why_not}"
         state = f"torch's ops alone did not show the fault. Through the adapter {case.backend}, {SCRIPT} {outcome}."
-    shapes = ", ".join(f"{name} {list(t.shape)}" for name, t in repro.traces[0].inputs.items())
+    shapes = ", ".join(f"{name} {shape_of(t)}" for name, t in repro.traces[0].inputs.items())
     summary = [f"Inputs: {shapes}", state]
     if repro.secret_variables:
         summary.append(f"These variables look secret, so set them yourself: {', '.join(repro.secret_variables)}")
