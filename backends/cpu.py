@@ -63,10 +63,17 @@ class CpuBackend(Backend):
         return super().attend(grouped, k, v, scale, False, None, None).reshape(q.shape)
 
     def scaled_matmul(
-        self, a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, *, out_dtype: torch.dtype
+        self,
+        a: Tensor,
+        b: Tensor,
+        scale_a: Tensor,
+        scale_b: Tensor,
+        *,
+        out_dtype: torch.dtype,
+        block: int | None = None,
     ) -> Tensor:
-        if a.dtype != torch.int8 or torch.__version__ < "2.4":
-            return super().scaled_matmul(a, b, scale_a, scale_b, out_dtype=out_dtype)
+        if a.dtype != torch.int8 or block or torch.__version__ < "2.4":
+            return super().scaled_matmul(a, b, scale_a, scale_b, out_dtype=out_dtype, block=block)
         self.ran("_int_mm, mul", fused=False)
         if a.shape[1] == 1 or 0 in (*a.stride(), *b.stride()):
             # `_int_mm` goes by strides that say nothing of where a row ends (docs/findings.md).
