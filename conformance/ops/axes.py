@@ -27,6 +27,8 @@ def dimensions(call: Call, name: str) -> list[list[str]]:
     rank, axes = len(call[name].shape), call.op.arguments[name].axes
     if axes[0] == "...":
         axes = [*(f"L{number}" for number in range(rank - len(axes) + 1)), *axes[1:]]
+    # An option may add leading ones, which keep their size.
+    axes = [*(f"extra{number}" for number in range(rank - len(axes))), *axes]
     # A mask may lack the first ones.
     return [axis.split("*") for axis in axes[len(axes) - rank :]]
 
@@ -122,6 +124,7 @@ def smaller(call: Call) -> Iterator[Call]:
         yield from only_used(call, name, indices)
     too_large = [name for name, value in call.tensors.items() if isinstance(value, Sparse)]
     fixed = {axis for name in too_large for factors in dimensions(call, name) for axis in factors}
+    fixed |= {axis for option, uncut in call.op.uncut_with.items() if call.kwargs.get(option) for axis in uncut}
     for axis, size in sizes(call).items():
         if axis[0].isupper() and axis not in fixed:
             yield from (cut(call, axis, *piece) for piece in pieces(size))

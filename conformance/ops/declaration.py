@@ -98,6 +98,8 @@ class Op:
     options: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     #: By optional keyword, the outputs of a call that sets it, where they differ.
     outputs_with: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    #: By optional keyword, the axes that a call which sets it cannot be cut along, such as those divided into blocks.
+    uncut_with: Mapping[str, Sequence[str]] = field(default_factory=dict)
     #: Where several results are right: `for_choice(call, got, observed)` checks the kernel's choice, and gives the
     #: answers for the choice that it made. `got` has the outputs by name, each of the reference's shape and dtype.
     for_choice: Callable[["Call", Mapping[str, Tensor], Observations], tuple[Answer, ...]] | None = None
