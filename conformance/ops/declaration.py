@@ -142,6 +142,11 @@ def check_recipe(name: str, *known: str) -> None:
         raise KeyError(f"{name!r} is none of {', '.join(known)}")
 
 
+def switched_on(**options: Any) -> dict[str, Any]:
+    """The optional keywords that a call needs. It passes none that is None, False or 0."""
+    return {name: value for name, value in options.items() if value}
+
+
 _declared: dict[str, Op] = {}
 
 

@@ -1,6 +1,7 @@
-"""Gated activations."""
+"""Activations, gated and not."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -22,31 +23,114 @@ from conformance.oracle.rounding import (
 )
 
 
-def swiglu(x: Tensor) -> Expected:
+def gated(x: Tensor, interleaved: bool, product: Callable[[slice, Tensor, Tensor], Part]) -> Expected:
+    """`product(where, gate, up)` answers for some rows."""
     count, width = math.prod(x.shape[:-1]), x.shape[-1] // 2
     rows = x.reshape(count, 2 * width)
-    u, tiny = roundoff(x.dtype), underflow(x.dtype)
+    gates, ups = rows[:, :width], rows[:, width:]
+    if interleaved:
+        gates, ups = rows[:, 0::2], rows[:, 1::2]
+    parts = (product(where, gates[where].double(), ups[where].double()) for where in chunks(count, 2 * width))
+    return Expected((*x.shape[:-1], width), x.dtype, (count, width), parts)
 
-    def part(where: slice) -> Part:
-        gate, up = rows[where, :width].double(), rows[where, width:].double()
-        sigmoid = torch.sigmoid(gate)
-        want = gate * sigmoid * up
-        size, gate_size, up_size = want.abs(), gate.abs(), up.abs()
-        # silu and the product are each rounded once; exp's error counts as far as 1 + exp(-gate) depends on it.
-        bound = exp_error(gate).mul_(1 - sigmoid).add_(u * (2 + u) + 6 * U32).mul_(size)
-        bound.add_(up_size.add(1), alpha=tiny).add_(up_size.add(1).mul_(gate_size), alpha=2 * FLUSH)
+
+def near_zero(gate_size: Tensor, up_size: Tensor, dtype: torch.dtype) -> Tensor:
+    """What a gated product loses where an input, the activation or the result underflows."""
+    return gate_size.mul(2 * FLUSH).add_(underflow(dtype)).mul_(up_size + 1)
+
+
+def within_serving_range(a: Tensor, b: Tensor) -> Tensor:
+    return torch.maximum(a.abs(), b.abs()) <= SERVING_RANGE
+
+
+def silu_product(
+    where: slice, gate: Tensor, up: Tensor, dtype: torch.dtype, alpha: float = 1.0, beta: float = 0.0
+) -> Part:
+    u, c, tiny = roundoff(dtype), coarse_roundoff(dtype), underflow(dtype)
+    steep = alpha * gate
+    sigmoid = torch.sigmoid(steep)
+    activation, gate_size, up_size = gate * sigmoid, gate.abs(), up.abs().add_(abs(beta))
+    size = activation.abs().mul_(up_size)
+    exponential = exp_error(steep)
+    if alpha != 1:
+        exponential += 2 * U32 * steep.abs()
+    # silu, the product and any sum with beta are each rounded once; exp's error counts as far as 1 + exp depends on it.
+    roundings = 3 if beta else 2
+    bound = exponential.mul_(1 - sigmoid).add_((1 + u) ** roundings - 1 + 6 * U32).mul_(size)
+    bound += near_zero(gate_size, up_size, dtype)
+
+    def coarse() -> Tensor:
+        # exp, its sum with 1 and the reciprocal are rounded too, and a sigmoid built on tanh cancels.
+        more = ((roundings + 3) * c - roundings * u) * 1.01 * size + tiny * (1 + up_size)
+        more += (tiny + 2 * U32) * gate_size * up_size
+        if alpha != 1:
+            # So are alpha and its product with the gate, and as `silu(alpha * g) / alpha` a quotient besides.
+            moved = (torch.sigmoid(steep * (1 + sign * 2.01 * c)) - sigmoid for sign in (-1, 1))
+            more += 1.04 * (torch.maximum(*map(Tensor.abs, moved)) * gate_size * up_size + 2 * c * size)
+        return more
+
+    return Part((where,), activation * (up + beta), bound, coarse, in_range=partial(within_serving_range, gate, up))
+
+
+def swiglu(
+    x: Tensor, *, limit: float | None = None, alpha: float = 1.0, beta: float = 0.0, interleaved: bool = False
+) -> Expected:
+    def product(where: slice, gate: Tensor, up: Tensor) -> Part:
+        if limit is None:
+            return silu_product(where, gate, up, x.dtype, alpha, beta)
+        part = silu_product(where, gate.clamp(max=limit), up.clamp(-limit, limit), x.dtype, alpha, beta)
+        part.in_range = partial(within_serving_range, gate, up)
+        return part
+
+    return gated(x, interleaved, product)
+
+
+def geglu(x: Tensor, *, tanh: bool = False) -> Expected:
+    u, c, tiny = roundoff(x.dtype), coarse_roundoff(x.dtype), underflow(x.dtype)
+    # Under MUST: the roundings on the way to tanh, or one product and the known error of the constant √2.
+    argument_error = (7.1 if tanh else 1.25) * c
+
+    def share(gate: Tensor, stretch: float = 1.0) -> Tensor:
+        """Of the gate that GELU lets through, in a form that does not cancel."""
+        if tanh:
+            return torch.sigmoid(stretch * math.sqrt(8 / math.pi) * (gate + 0.044715 * gate**3))
+        return torch.special.erfc(-stretch * math.sqrt(0.5) * gate) / 2
+
+    def product(where: slice, gate: Tensor, up: Tensor) -> Part:
+        exact, gate_size, up_size = share(gate), gate.abs(), up.abs()
+        want, whole = gate * exact * up, gate_size * up_size
+        # GELU and the product are each rounded once. For a negative gate, 1 + erf cancels and leaves erf's error.
+        bound = want.abs() * (u * (2 + u) + 6 * U32) + 8 * U32 * whole + near_zero(gate_size, up_size, x.dtype)
 
         def coarse() -> Tensor:
-            # exp, its sum with 1 and the reciprocal are rounded too, and a sigmoid built on tanh cancels.
-            rounding = (5 * coarse_roundoff(x.dtype) - 2 * u) * 1.01 * size + tiny * (1 + up_size)
-            return rounding + (tiny + 2 * U32) * gate_size * up_size
+            moved = torch.zeros_like(exact)
+            for stretch in (1 - argument_error, 1 + argument_error):
+                shifted = share(gate, stretch)
+                # Near -1 a stored erf or tanh has steps of c, so the share has steps of half that.
+                stepped = (shifted * (2 / c)).round() * (c / 2)
+                moved = moved.maximum((shifted - exact).abs()).maximum((stepped - exact).abs())
+            return (5 * c - 2 * u) * 1.01 * want.abs() + (1.02 * moved + tiny) * whole + tiny * (1 + up_size)
 
-        def in_range() -> Tensor:
-            return torch.maximum(gate_size, up_size) <= SERVING_RANGE
+        return Part((where,), want, bound, coarse, in_range=partial(within_serving_range, gate, up))
 
-        return Part((where,), want, bound, coarse, in_range=in_range)
+    return gated(x, False, product)
 
-    return Expected((*x.shape[:-1], width), x.dtype, (count, width), map(part, chunks(count, 2 * width)))
+
+def relu2(x: Tensor) -> Expected:
+    flat, u = x.reshape(-1), roundoff(x.dtype)
+
+    def part(where: slice) -> Part:
+        values = flat[where].double()
+        want = values.clamp(min=0).square()
+        bound = want * (u + 2 * U32) + underflow(x.dtype)
+
+        def coarse() -> Tensor:
+            # Both factors may be rounded as well.
+            return (3.01 * coarse_roundoff(x.dtype) - u) * want
+
+        return Part((where,), want, bound, coarse, in_range=lambda: values.abs() <= SERVING_RANGE)
+
+    return Expected(tuple(x.shape), x.dtype, (len(flat),), map(part, chunks(len(flat), 1)))
 
 
 SWIGLU = Op(
@@ -55,7 +139,35 @@ SWIGLU = Op(
     arguments={"x": Values("... 2*W")},
     reference=swiglu,
     sample=inputs.typical,
+    other_sample=inputs.with_other_scalars,
     bias_sample=partial(inputs.typical, tokens=256, width=256, std=1.0),
+    options={
+        "limit": {"limit": 7.0},
+        "alpha": {"alpha": 1.702},
+        "beta": {"beta": 1.0},
+        "interleaved": {"interleaved": True},
+    },
+    is_served=has_model_width,
+    revision=1,
+)
+GEGLU = Op(
+    "geglu",
+    area="swiglu",
+    arguments={"x": Values("... 2*W")},
+    reference=geglu,
+    sample=inputs.geglu,
+    bias_sample=partial(inputs.geglu, tokens=256, width=256, std=1.0),
+    options={"tanh": {"tanh": True}},
+    is_served=has_model_width,
+    revision=1,
+)
+RELU2 = Op(
+    "relu2",
+    area="swiglu",
+    arguments={"x": Values("... W")},
+    reference=relu2,
+    sample=inputs.relu2,
+    bias_sample=partial(inputs.relu2, tokens=256, width=256),
     is_served=has_model_width,
     revision=1,
 )

@@ -1,4 +1,4 @@
-"""Plain and quantized matrix products, and conversion between dtypes."""
+"""Plain and quantized matrix products, quantizing, and conversion between dtypes."""
 
 import math
 from collections.abc import Iterator
@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from conformance.ops.declaration import Op, Values
-from conformance.ops.matmul import inputs
-from conformance.oracle.grids import BF16, E4M3, E5M2, FP32, grid
+from conformance.ops.matmul import inputs, quantizing
+from conformance.oracle.grids import BF16, E4M3, E5M2, FP16, FP32, grid
 from conformance.oracle.rounding import FLUSH, U32, Expected, Part, chunks, coarse_roundoff, roundoff, underflow
 from conformance.oracle.sizes import is_model_width
 
@@ -17,28 +17,40 @@ from conformance.oracle.sizes import is_model_width
 FP8_BLOCK, FP8_TRUNCATION = 128, 2.0**-13
 
 
-def products(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, dtype: torch.dtype) -> Iterator[Part]:
-    """`a @ b` times the scales, block by block."""
+def products(
+    a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, dtype: torch.dtype, block: int | None = None
+) -> Iterator[Part]:
+    """`a @ b` with the scales, part by part."""
     (height, depth), width = a.shape, b.shape[1]
     u, tiny = roundoff(dtype), underflow(dtype)
-    scale_a, scale_b = scale_a.double().expand(height, 1), scale_b.double().expand(1, width)
+    if block is None:
+        scale_a, scale_b = scale_a.expand(height, 1), scale_b.expand(1, width)
+    else:
+        scale_b = scale_b.repeat_interleave(block, 1)[:, :width]
+    # Under MUST each operand, with its scale, may be rounded before the product is. So may a block's scale.
+    coarse_roundings = 4.04 if block is None else 6.1
+
+    def dequantized(codes: Tensor, scales: Tensor) -> Tensor:
+        """Both have the depth last."""
+        if block is not None:
+            scales = scales.repeat_interleave(block, 1)[:, :depth]
+        return codes.to(torch.float64, copy=True).mul_(scales)
 
     def part(rows: slice, columns: slice, left: Tensor) -> Part:
-        right, scale = b[:, columns].double(), scale_a[rows] * scale_b[:, columns]
-        want = (left @ right).mul_(scale)
-        terms = (left.abs() @ right.abs_()).mul_(scale.abs())
+        right = dequantized(b[:, columns].T, scale_b[:, columns].T).T
+        want = left @ right
+        terms = left.abs() @ right.abs_()
         # Adding zero is exact, so only a row's other terms count.
         count = left.count_nonzero(-1)[:, None].double()
         relative = u * (1 + u) + (count + 8) * U32
         if a.dtype.is_floating_point and a.dtype.itemsize == 1:
             relative += (count.clamp(max=FP8_BLOCK) + 1) * FP8_TRUNCATION
         bound = terms * relative + u * want.abs() + (count + 1) * tiny + FLUSH * left.abs().sum(-1, keepdim=True)
-        # Each operand, with its scale, may be rounded before the product is.
-        return Part((rows, columns), want, bound, lambda: (4.04 * coarse_roundoff(dtype) - 2 * u) * terms)
+        return Part((rows, columns), want, bound, lambda: (coarse_roundings * coarse_roundoff(dtype) - 2 * u) * terms)
 
     # Blocks are larger here than elsewhere, because each is converted once per block of the other operand.
     for rows in chunks(height, max(depth // 32, min(width, 256))):
-        left = a[rows].double()
+        left = dequantized(a[rows], scale_a[rows])
         for columns in chunks(width, max(depth // 8, len(left))):
             yield part(rows, columns, left)
 
@@ -49,18 +61,20 @@ def linear(x: Tensor, weight: Tensor) -> Expected:
     return Expected((*x.shape[:-1], len(weight)), x.dtype, (count, len(weight)), parts)
 
 
-def scaled_matmul(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, *, out_dtype: torch.dtype) -> Expected:
+def scaled_matmul(
+    a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, *, out_dtype: torch.dtype, block: int | None = None
+) -> Expected:
     shape = a.shape[0], b.shape[1]
-    return Expected(shape, out_dtype, shape, products(a, b, scale_a, scale_b, out_dtype))
+    return Expected(shape, out_dtype, shape, products(a, b, scale_a, scale_b, out_dtype, block))
 
 
 def cast(t: Tensor, dtype: torch.dtype) -> Expected:
     """SHOULD is the nearest value, with a tie going either way. MUST is either neighbour."""
-    flat, info = t.reshape(-1), torch.finfo(dtype)
+    flat = t.reshape(-1)
 
     def part(where: slice) -> Part:
         want = flat[where].double()
-        step = torch.exp2((torch.frexp(want.abs().clamp(min=info.smallest_normal)).exponent - 1).double()) * info.eps
+        step = quantizing.spacing(want, dtype)
         below = want.abs() % step
         flushed = torch.where(want.abs() < FLUSH, FLUSH, 0.0)
         nearest = torch.minimum(below, step - below)
@@ -77,6 +91,10 @@ def linear_is_served(k: int = 64, m: object = 1, **_: object) -> bool:
 def scaled_is_served(dtype: torch.dtype, k: int = 64, n: int = 64, **_: object) -> bool:
     """No model has both operands in e5m2."""
     return dtype != E5M2 and is_model_width(k) and n % 8 == 0
+
+
+def quantize_is_served(to: torch.dtype, width: int = 128, **_: object) -> bool:
+    return to != E5M2 and is_model_width(width)
 
 
 LINEAR = Op(
@@ -102,7 +120,23 @@ SCALED_MATMUL = Op(
     sample=inputs.scaled,
     dtypes=grid(dtype=[torch.int8, E4M3], out=BF16),
     bias_sample=partial(inputs.scaled, recipe="positive", m=256, n=256),
+    options={"block": {"dtype": E4M3, "block": 128, "k": 256, "n": 192}},
+    uncut_with={"block": ["K", "N"]},
     is_served=scaled_is_served,
+    revision=1,
+)
+QUANTIZE = Op(
+    "quantize",
+    area="matmul",
+    arguments={"x": Values("T K")},
+    outputs=["codes", "scales"],
+    reference=quantizing.quantize,
+    for_choice=quantizing.for_choice,
+    sample=partial(inputs.quantization, tokens=8),
+    dtypes=[*grid(dtype=BF16, to=[E4M3, torch.int8]), *grid(dtype=FP16, to=E4M3)],
+    options={"group": {"group": 128}, "power_of_two": {"group": 128, "power_of_two": True}},
+    uncut_with={"group": ["K"]},
+    is_served=quantize_is_served,
     revision=1,
 )
 CAST = Op(

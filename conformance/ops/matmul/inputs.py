@@ -1,18 +1,20 @@
-"""Calls of `linear`, `scaled_matmul` and `cast`."""
+"""Calls of `linear`, `scaled_matmul`, `quantize` and `cast`."""
 
 import math
 
 import torch
 from torch import Tensor
 
-from conformance.ops.declaration import Call, check_recipe
+from conformance.ops.declaration import Call, check_recipe, switched_on
+from conformance.ops.norm.inputs import rows
 from conformance.oracle.draw import Draw
 from conformance.oracle.grids import BF16, E4M3, E5M2, FP16, FP32, Tokens, every_value, leading
 from conformance.oracle.tensors import INTEGERS, bits
 
 #: Gaudi 2 has no e4m3 value above this, so only the cases that say so use one.
 E4M3_COMMON = 240.0
-LARGEST = {torch.int8: 127.0, E4M3: E4M3_COMMON, E5M2: 57344.0}
+FNUZ = torch.float8_e4m3fnuz
+LARGEST = {torch.int8: 127.0, E4M3: E4M3_COMMON, E5M2: 57344.0, FNUZ: 240.0}
 
 
 def operands(draw: Draw, recipe: str, dtype: torch.dtype, m: int, k: int, n: int, top: float) -> tuple[Tensor, Tensor]:
@@ -73,6 +75,7 @@ def scaled(
     scales: str = "row+column",
     top: float | None = None,
     order: str = "columns",
+    block: int | None = None,
 ) -> Call:
     """`scales` names what each operand has one scale for. Engines keep `b` as a transposed weight: `order` columns."""
     check_recipe(scales, "tensor", "row", "column", "row+column")
@@ -84,11 +87,42 @@ def scaled(
         a, unit = (a.float() * torch.finfo(dtype).smallest_normal / top).to(dtype), 4.0 / top**0.5
     if recipe == "nan":
         bits(a)[1, 0] = 0x7F
-    scale_a = draw.uniform((m if "row" in scales else 1, 1), FP32, unit, 4 * unit)
-    scale_b = draw.uniform((1, n if "column" in scales else 1), FP32, unit / 2, 2 * unit)
+    shape_a, shape_b = (m if "row" in scales else 1, 1), (1, n if "column" in scales else 1)
+    transposed = {"columns": ["b"], "rows": []}[order]
+    if block:
+        shape_a, shape_b = (m, math.ceil(k / block)), (math.ceil(k / block), math.ceil(n / block))
+        if transposed:
+            transposed.append("scale_b")
+    scale_a = draw.uniform(shape_a, FP32, unit, 4 * unit)
+    scale_b = draw.uniform(shape_b, FP32, unit / 2, 2 * unit)
     args = {"a": a, "b": b.T, "scale_a": scale_a, "scale_b": scale_b}
-    layouts = {"columns": {"b": "transposed"}, "rows": {}}[order]
-    return Call("scaled_matmul", args, {"out_dtype": out}, layouts)
+    return Call("scaled_matmul", args, {"out_dtype": out} | switched_on(block=block), dict.fromkeys(transposed, "transposed"))
+
+
+def quantization(
+    draw: Draw,
+    dtype: torch.dtype,
+    to: torch.dtype,
+    recipe: str = "normal",
+    tokens: int = 35,
+    width: int = 256,
+    group: int | None = None,
+    power_of_two: bool = False,
+) -> Call:
+    """Each group is a row of a norm's recipe, with either sign. `wide` and `tiny` are for quantizing alone."""
+    size = group or width
+    count = tokens * width // size
+    base = "normal" if recipe in ("wide", "tiny") else recipe
+    x = rows(draw, base, dtype, (count, size), eps=0.0).float() * draw.signs([count, 1])
+    if recipe == "wide":
+        # Down to the subnormal codes.
+        x *= 2.0 ** (4 - torch.arange(size) % 19)
+    elif recipe == "tiny":
+        # On both sides of any floor, and zeros.
+        x *= 2.0 ** -(torch.arange(count)[:, None] % 35)
+        x[::6] = 0
+    args = {"x": x.to(dtype).view(tokens, width), "dtype": to}
+    return Call("quantize", args, switched_on(group=group, power_of_two=power_of_two))
 
 
 def conversion(

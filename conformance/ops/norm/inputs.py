@@ -1,10 +1,11 @@
-"""Calls of `rms_norm`."""
+"""Calls of `rms_norm`, `add_rms_norm` and `gated_rms_norm`."""
 
 import math
+from typing import Any
 
 import torch
 
-from conformance.ops.declaration import Call
+from conformance.ops.declaration import Call, switched_on
 from conformance.oracle.draw import Draw
 from conformance.oracle.grids import FP16, FP32, Tokens, edges, leading
 
@@ -39,6 +40,12 @@ def rows(draw: Draw, recipe: str, dtype: torch.dtype, shape: tuple[int, ...], ep
     return x.to(dtype).reshape(shape)
 
 
+def gains(draw: Draw, dtype: torch.dtype, weight: str, width: int, large: bool = False) -> torch.Tensor:
+    """`weight` is a name and no dtype, because a card that serves only in 16 bits still takes a float32 weight."""
+    low, high = (1e3, 5e3) if large else (0.25, 2.0)
+    return draw.signed([width], {"same": dtype, "float32": FP32}[weight], low, high)
+
+
 def typical(
     draw: Draw,
     dtype: torch.dtype,
@@ -46,9 +53,52 @@ def typical(
     tokens: Tokens = 35,
     width: int = 320,
     eps: float = 1e-5,
+    offset: float = 0.0,
+    weight: str = "same",
 ) -> Call:
-    shape = *leading(tokens), width
-    low, high = (1e3, 5e3) if recipe == "large" else (0.25, 2.0)
-    weight = draw.signed([width], dtype, low, high)
-    args = {"x": rows(draw, recipe, dtype, shape, eps), "weight": weight}
-    return Call("rms_norm", args, {"eps": eps})
+    gain = gains(draw, dtype, weight, width, large=recipe == "large")
+    x = rows(draw, recipe, dtype, (*leading(tokens), width), eps)
+    return Call("rms_norm", {"x": x, "weight": gain}, {"eps": eps} | switched_on(offset=offset))
+
+
+def added(draw: Draw, dtype: torch.dtype, recipe: str = "normal", **shape: Any) -> Call:
+    """Both terms follow the recipe. Or the residual is `dominant`, as in late layers, or `cancelling`."""
+    base = "normal" if recipe in ("dominant", "cancelling") else recipe
+    alone = typical(draw, dtype, base, **shape)
+    x = alone["x"]
+    residual = rows(draw, base, dtype, tuple(x.shape), alone["eps"])
+    if recipe == "dominant":
+        residual = residual * 32
+    elif recipe == "cancelling":
+        residual = residual / 32 - x
+    elif recipe == "extreme":
+        x, residual = x / 2, residual / 2  # The sum has to fit.
+    return Call("add_rms_norm", {"x": x, "residual": residual, "weight": alone["weight"]}, alone.kwargs)
+
+
+def gated(
+    draw: Draw,
+    dtype: torch.dtype,
+    recipe: str = "normal",
+    tokens: Tokens = 35,
+    width: int = 320,
+    eps: float = 1e-5,
+    gate_first: bool = False,
+    group: int | None = None,
+    weight: str = "same",
+) -> Call:
+    """Each group is a row of the recipe, so that neighbouring groups differ as rows do."""
+    shape, size = (*leading(tokens), width), group or width
+    x = rows(draw, recipe, dtype, (math.prod(shape) // size, size), eps)
+    if recipe == "spikes":
+        # No spike is shut out.
+        gate = draw.uniform(x.shape, dtype, 1.0, 3.0)
+    elif recipe == "large":
+        # Where the product is the norm's input, it has to fit.
+        top = 2.0 if gate_first and dtype == FP16 else 1e4
+        sizes = torch.tensor([top, 60.0, 200.0])[torch.arange(len(x)) % 3, None]
+        gate = (draw.signed(x.shape, FP32, 0.5, 0.99) * sizes).to(dtype)
+    else:
+        gate = draw.normal(x.shape, dtype, 2.0)
+    args = {"x": x.view(shape), "gate": gate.view(shape), "weight": gains(draw, dtype, weight, width)}
+    return Call("gated_rms_norm", args, {"eps": eps} | switched_on(gate_first=gate_first, group=group))

@@ -1,6 +1,7 @@
 """Rotary position embedding."""
 
 import math
+from collections.abc import Sequence
 from functools import partial
 
 import torch
@@ -11,17 +12,42 @@ from conformance.ops.rope import inputs
 from conformance.oracle.rounding import FLUSH, U32, Expected, Part, chunks, coarse_roundoff, roundoff, underflow
 
 
-def rope(x: Tensor, positions: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool = False) -> Expected:
+def axis_of_each_frequency(sections: Sequence[int], take_turns: bool) -> Tensor:
+    """0 for time, 1 for height and 2 for width."""
+    if not take_turns:
+        return torch.arange(3).repeat_interleave(torch.tensor(sections))
+    axes = torch.zeros(sum(sections), dtype=torch.int64)
+    for axis in (1, 2):
+        axes[axis : 3 * sections[axis] : 3] = axis
+    return axes
+
+
+def rope(
+    x: Tensor,
+    positions: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    *,
+    interleaved: bool = False,
+    sections: Sequence[int] | None = None,
+    sections_interleaved: bool = False,
+) -> Expected:
     half = cos.shape[1]
     first, second = slice(half), slice(half, 2 * half)
     if interleaved:
         first, second = slice(0, 2 * half, 2), slice(1, 2 * half, 2)
     u, tiny = roundoff(x.dtype), underflow(x.dtype)
 
+    def look_up(table: Tensor, where: slice) -> Tensor:
+        rows = table[positions[..., where].contiguous()]
+        if sections is not None:
+            rows = rows[axis_of_each_frequency(sections, sections_interleaved), :, torch.arange(half)].T
+        return rows[:, None].double()
+
     def part(where: slice) -> Part:
         want = x[where].double()
         a, b = want[..., first], want[..., second]
-        c, s = cos[positions[where], None].double(), sin[positions[where], None].double()
+        c, s = look_up(cos, where), look_up(sin, where)
         ac, bs, bc, as_ = a * c, b * s, b * c, a * s
         # Channels that pass through have no terms, and so must be exact.
         terms = torch.zeros_like(want)
@@ -53,6 +79,10 @@ ROPE = Op(
     reference=rope,
     sample=inputs.typical,
     bias_sample=partial(inputs.typical, tokens=256),
+    options={
+        "sections": {"sections": (16, 24, 24)},
+        "sections_interleaved": {"sections": (24, 20, 20), "sections_interleaved": True},
+    },
     is_served=is_served,
     revision=1,
 )

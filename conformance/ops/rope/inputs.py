@@ -1,13 +1,15 @@
 """Calls of `rope`."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from conformance.ops.declaration import Call, check_recipe
+from conformance.ops.declaration import Call, check_recipe, switched_on
 from conformance.oracle.draw import LEVELS, Draw, table
 from conformance.oracle.grids import FP16, edges
+from conformance.oracle.tensors import Sparse
 
 
 def tables(draw: Draw, dtype: torch.dtype, positions: int, half: int) -> list[Tensor]:
@@ -17,6 +19,14 @@ def tables(draw: Draw, dtype: torch.dtype, positions: int, half: int) -> list[Te
     cosine = table("cosine", dtype)
     periods = cosine[angle], cosine[(angle + 3 * LEVELS // 4) % LEVELS]
     return [period.repeat(size // len(angle) + 1)[:size].view(positions, half) for period in periods]
+
+
+def places(draw: Draw, tokens: int, positions: int) -> Tensor:
+    at = draw.integers([tokens], positions)
+    # The far end first, then both sides of each power of two, where a narrow integer or float gives out.
+    special = torch.tensor([positions - 1, 0, *edges(positions - 1)[::-1]])[: tokens * 3 // 4 + 1][:tokens]
+    at[draw.permutation(tokens)[: len(special)]] = special
+    return at
 
 
 def typical(
@@ -29,17 +39,31 @@ def typical(
     rotary: int | None = None,
     positions: int = 512,
     interleaved: bool = False,
+    sections: tuple[int, int, int] | None = None,
+    sections_interleaved: bool = False,
 ) -> Call:
     check_recipe(recipe, "normal", "large", "extreme", "nan")
-    cos, sin = tables(draw, dtype, positions, (rotary or head) // 2)
-    at = draw.integers([tokens], positions)
-    # The far end first, then both sides of each power of two, where a narrow integer or float gives out.
-    special = torch.tensor([positions - 1, 0, *edges(positions - 1)[::-1]])[: tokens * 3 // 4 + 1][:tokens]
-    at[draw.permutation(tokens)[: len(special)]] = special
+    half = sum(sections) if sections else (rotary or head) // 2
+    cos, sin = tables(draw, dtype, positions, half)
+    at = places(draw, tokens, positions)
+    if sections:
+        at = torch.stack([at, places(draw, tokens, positions), places(draw, tokens, positions)])
+        if tokens > 1:
+            at[1:, ::4] = at[0, ::4]  # Text, which comes first, has one position on all three axes.
     shape = tokens, heads, head
     largest = {"large": 9.9e3, "extreme": 4.5e4 if dtype == FP16 else 1e38}.get(recipe)
     x = draw.signed(shape, dtype, largest / 2, largest) if largest else draw.normal(shape, dtype)
     if recipe == "nan":
         x[1, 0, 0] = x[2, -1, -1] = math.nan
     args = {"x": x, "positions": at, "cos": cos, "sin": sin}
-    return Call("rope", args, {"interleaved": True} if interleaved else {})
+    options = switched_on(interleaved=interleaved, sections=sections, sections_interleaved=sections_interleaved)
+    return Call("rope", args, options)
+
+
+def far(draw: Draw, dtype: torch.dtype, positions: int, tokens: int = 37, **shape: Any) -> Call:
+    """With tables so long that only the rows in use are written."""
+    call = typical(draw, dtype, tokens=tokens, **shape)
+    at = places(draw, call["positions"].numel(), positions).view(call["positions"].shape)
+    used = at.unique()
+    cos, sin = (Sparse(positions, used, call[name][: len(used)], None) for name in ("cos", "sin"))
+    return call.given(positions=at, cos=cos, sin=sin)

@@ -1,0 +1,113 @@
+"""The reference of `quantize`. Several scales are right, so the codes are judged for those that the kernel gave."""
+
+import math
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from conformance.ops.declaration import Call
+from conformance.ops.matmul.inputs import E4M3_COMMON, FNUZ
+from conformance.oracle.grids import E4M3, E5M2
+from conformance.oracle.rounding import FLUSH, U32, Expected, Part, chunks, coarse_roundoff, roundoff, underflow
+from conformance.oracle.rules import Observations
+
+#: What a card or an engine may take for a dtype's largest code.
+LARGEST_CODES = {torch.int8: [127.0], E4M3: [448.0, E4M3_COMMON], E5M2: [57344.0], FNUZ: [240.0, 224.0]}
+HIGHEST_FLOOR = 2.0**-15
+#: In place of a floor, Gaudi's engine adds this to the largest magnitude.
+NUDGE = 1e-8
+#: Under MUST: the scale's own rounding, and that of the largest code's reciprocal, which is worst for 240.
+SCALE_ROUNDINGS = 1.9
+
+
+def spacing(values: Tensor, dtype: torch.dtype) -> Tensor:
+    """The distance between the two neighbours that each value has in a dtype."""
+    if not dtype.is_floating_point:
+        return torch.ones_like(values)
+    info = torch.finfo(dtype)
+    return torch.exp2((torch.frexp(values.abs().clamp(min=info.smallest_normal)).exponent - 1).double()) * info.eps
+
+
+def in_groups(x: Tensor, group: int | None) -> Tensor:
+    size = group or x.shape[1]
+    return x.reshape(len(x), x.shape[1] // size, size)
+
+
+def power_above(t: Tensor) -> Tensor:
+    return torch.exp2(torch.log2(t).ceil())
+
+
+def nearest_scales(groups: Tensor, largest: float, power_of_two: bool, given: Tensor) -> Part:
+    """The right scales that lie nearest to the given ones."""
+    u, tiny = roundoff(groups.dtype), underflow(groups.dtype)
+    slack = SCALE_ROUNDINGS * coarse_roundoff(groups.dtype)
+    low = groups.abs().amax(-1).double() / largest
+    high = (low + NUDGE / largest).clamp(min=HIGHEST_FLOOR)
+    given = given.double().nan_to_num(0.0, 0.0, 0.0).clamp(min=0)
+    if power_of_two:
+        least = power_above((low * (1 - slack) - tiny).clamp(min=FLUSH))
+        most = power_above(high.maximum(low * (1 + slack) + tiny))
+        want = power_above(given).clamp(least, most)
+        bound, more = torch.zeros_like(want), torch.zeros_like(want)
+    else:
+        want = given.clamp(low, high)
+        bound, more = want * (u + 4 * U32) + tiny, want * (slack - u)
+    # Any finite scale stands for zeros.
+    return Part((slice(None),), torch.where(low == 0, given, want), bound, lambda: more)
+
+
+def codes_for(groups: Tensor, dtype: torch.dtype, largest: float, scales: Tensor) -> Expected:
+    u, c = roundoff(groups.dtype), coarse_roundoff(groups.dtype)
+    count, width = len(groups), math.prod(groups.shape[1:])
+
+    def part(where: slice) -> Part:
+        values = groups[where].double()
+        want = (values / scales[where, :, None].double()).masked_fill_(values == 0, 0.0)
+        size = want.abs()
+        # The nearest code to a quotient that is rounded once, or the largest where a rounded scale passes it.
+        bound = spacing(want, dtype) / 2 + (u + 4 * U32) * size + (size - largest).clamp(min=0)
+        beside_nan = values.isnan().any(-1, keepdim=True)
+        # MUST also rounds the scale and its reciprocal.
+        return Part((where,), want, bound, lambda: (3.03 * c - u) * size, unjudged=beside_nan)
+
+    return Expected((count, width), dtype, tuple(groups.shape), map(part, chunks(count, width)))
+
+
+def as_expected(scales: Part) -> Expected:
+    shape = tuple(scales.want.shape)
+    return Expected(shape, torch.float32, shape, [scales])
+
+
+def quantize(
+    x: Tensor, dtype: torch.dtype, *, group: int | None = None, power_of_two: bool = False
+) -> tuple[Expected, Expected]:
+    """With no floor, and the dtype's whole range."""
+    groups, largest = in_groups(x, group), LARGEST_CODES[dtype][0]
+    exact = groups.abs().amax(-1).double() / largest
+    scales = nearest_scales(groups, largest, power_of_two, exact)
+    return codes_for(groups, dtype, largest, scales.want), as_expected(scales)
+
+
+def scales_for(call: Call, got: Mapping[str, Tensor], largest: float) -> Part:
+    groups = in_groups(call["x"], call.kwargs.get("group"))
+    scales = nearest_scales(groups, largest, call.kwargs.get("power_of_two", False), got["scales"])
+    if scales.want.isnan().any():
+        # A NaN may live on in its own code instead of the scale.
+        lost = groups.isnan() & ~got["codes"].float().reshape(groups.shape).isnan()
+        scales.unjudged = scales.want.isnan() & ~lost.any(-1)
+    return scales
+
+
+def for_choice(call: Call, got: Mapping[str, Tensor], _: Observations) -> tuple[Expected, Expected]:
+    """For the largest code that explains the most scales."""
+    dtype = call["dtype"]
+    candidates = {largest: scales_for(call, got, largest) for largest in LARGEST_CODES[dtype]}
+
+    def explained(largest: float) -> int:
+        scales = candidates[largest]
+        return int(((got["scales"] - scales.want).abs() <= scales.bound + scales.coarse()).sum())
+
+    largest = max(candidates, key=explained)
+    groups = in_groups(call["x"], call.kwargs.get("group"))
+    return codes_for(groups, dtype, largest, got["scales"]), as_expected(candidates[largest])
