@@ -127,3 +127,10 @@ def through(t: Tensor, dtype: torch.dtype) -> Tensor:
 
 def bfloat(t: Tensor) -> Tensor:
     return through(t, torch.bfloat16)
+
+
+def stored_as(dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
+    """How a kernel for `dtype` may round an intermediate under the MUST rule."""
+    if dtype == torch.float32:
+        return lambda t: to_bits(t, 11)
+    return lambda t: through(t, dtype)

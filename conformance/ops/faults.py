@@ -252,3 +252,26 @@ def last_vector_dropped(plain: Replacement, *args: Any, **kwargs: Any) -> Any:
 def in_place(plain: Replacement, x: Tensor, *args: Tensor, **kwargs: Any) -> Any:
     out = plain(x, *args, **kwargs)
     return x.copy_(out) if x.is_contiguous() else out
+
+
+def first_4096_columns(plain: Replacement, *args: Any, **kwargs: Any) -> Any:
+    """Only in a batch long enough to fill the card, where each row gets one block of threads."""
+    out = plain(*args, **kwargs)
+    if math.prod(out.shape[:-1]) > 256:
+        out[..., 4096:] = 0
+    return out
+
+
+def row_offset_wraps_at_32_bits(plain: Replacement, first: Tensor, *args: Any, **kwargs: Any) -> Any:
+    if first.dim() > 1 and len(first) * first.stride(0) > 2**31:
+        first = first[torch.arange(len(first)) % math.ceil(2**31 / first.stride(0))]
+    return plain(first, *args, **kwargs)
+
+
+def with_options(op: str, name: str, change: Callable[..., dict[str, Any]]) -> None:
+    """A kernel that mistakes its keywords: `change(**keywords)` gives those that it uses in their place."""
+
+    def kernel(plain: Replacement, *args: Any, **kwargs: Any) -> Any:
+        return plain(*args, **kwargs | change(**kwargs))
+
+    add(name, "dropped", "failed", {op: kernel})

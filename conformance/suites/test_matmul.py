@@ -11,7 +11,7 @@ from conformance.ops.judge import judge, judge_speed
 from conformance.ops.matmul import inputs
 from conformance.ops.matmul.inputs import FNUZ
 from conformance.oracle.draw import Draw
-from conformance.oracle.grids import BF16, E4M3, E5M2, FLOATS, FP16, FP32, NARROW, edges, grid, pairwise
+from conformance.oracle.grids import BF16, E4M3, E5M2, FLOATS, FP16, FP32, NARROW, Rows, edges, grid, pairwise
 from conformance.oracle.sizes import HIDDEN, INTERMEDIATE, TOKENS, VOCABULARY
 
 COMBINED = pairwise(
@@ -19,6 +19,12 @@ COMBINED = pairwise(
 )
 #: M, K and N of one rank's share: gpt-oss's attention, Qwen3's experts and gates, and Qwen2.5-VL's image encoder.
 SHARDS = [(1, 2880, 640), (5, 512, 2880), (33, 96, 2048), (8, 2048, 1), (17, 855, 1280), (17, 1280, 855)]
+#: In the first every term counts, and in the second every output.
+BOTH = ["owned", "positive"]
+
+
+def each_shape(shapes: list[tuple[int, int, int]], **axes: Any) -> Rows:
+    return [row for m, k, n in shapes for row in grid(**axes, m=m, k=k, n=n)]
 
 
 @rule("precision.bound", "linear")
@@ -32,10 +38,10 @@ SHARDS = [(1, 2880, 640), (5, 512, 2880), (33, 96, 2048), (8, 2048, 1), (17, 855
 @cases(COMBINED)
 @cases(grid(dtype=BF16, recipe="owned", m=8, k=8192, n=HIDDEN + 64), markers.memory(markers.GiB))
 @cases(grid(dtype=BF16, recipe="owned", m=1025, k=2880, n=32))
-@cases(grid(dtype=BF16, recipe="positive", m=1025, n=1088))
+@cases(grid(dtype=BF16, recipe="positive", m=2049, n=2112))
 @cases(grid(dtype=BF16, recipe="positive", m=65, n=18992))
-@cases(grid(dtype=BF16, recipe="owned", m=257, k=1088, n=520))
-@cases({"dtype": BF16, "recipe": "owned", "m": m, "k": k, "n": n} for m, k, n in SHARDS)
+@cases(grid(dtype=BF16, recipe=BOTH, m=257, k=1088, n=520))
+@cases(each_shape(SHARDS, dtype=BF16, recipe=BOTH))
 @cases(grid(dtype=FP32, recipe="owned", m=33, k=7168, n=256))
 @cases(grid(dtype=BF16, recipe="positive", m=2, k=HIDDEN, n=131136), markers.memory(9 * markers.GiB), depth="full")
 def test_linear(device: Device, draw: Draw, dtype: torch.dtype, **shape: Any) -> None:
@@ -100,7 +106,7 @@ FULL_E4M3 = markers.capability("e4m3-448")
 @cases(grid(dtype=E4M3, out=BF16, recipe=["positive", "limits"], top=448), FULL_E4M3)
 @cases(grid(dtype=COMMON, out=BF16, recipe="owned", m=513, k=2880, n=32))
 @cases(grid(dtype=COMMON, out=BF16, recipe="positive", m=513, n=1088))
-@cases(grid(dtype=COMMON, out=BF16, recipe="owned", m=[1, 130], k=1376, n=576))
+@cases(grid(dtype=COMMON, out=BF16, recipe=BOTH, m=[1, 130], k=1376, n=576))
 @cases(grid(dtype=FNUZ, out=BF16, recipe=["owned", "limits", "small"], scales=["row+column", "tensor"], m=64))
 def test_scaled(device: Device, draw: Draw, dtype: torch.dtype, **shape: Any) -> None:
     judge(device, inputs.scaled(draw, dtype, **shape))
@@ -114,17 +120,18 @@ BLOCK_SHARDS = [(1, 7168, 576), (17, 256, 7168), (33, 1536, 192), (64, 192, 2112
 
 
 @rule("precision.bound", "scaled_matmul")
-@cases(grid(dtype=COMMON[::-1], out=BF16, block=128, recipe=["owned", "positive"], m=64, k=400, n=336), smoke=1)
+@cases(grid(dtype=COMMON[::-1], out=BF16, block=128, recipe=BOTH, m=64, k=400, n=336), smoke=1)
 @cases(row | {"block": 128, "recipe": "positive"} for row in BLOCKS)
 @cases(grid(dtype=COMMON, out=BF16, block=[32, 64, 256], recipe="owned", m=64, k=528, n=272))
 @cases(grid(dtype=COMMON, out=BF16, block=128, recipe="positive", m=3, k=[1, 127, 129], n=129))
-@cases(grid(dtype=COMMON, out=BF16, block=128, recipe=["owned", "positive"], m=16, k=INTERMEDIATE, n=16))
+@cases(grid(dtype=COMMON, out=BF16, block=128, recipe=BOTH, m=16, k=INTERMEDIATE, n=16))
 @cases(grid(dtype=COMMON, out=FP32, block=128, recipe=["owned", "limits", "swamp"], k=2048, n=144))
 @cases(grid(dtype=E4M3, out=BF16, block=128, recipe="small", k=256))
-@cases(grid(dtype=E4M3, out=BF16, block=128, recipe="owned", m=65537, k=144, n=16))
-@cases(grid(dtype=COMMON, out=BF16, block=128, recipe="positive", m=1025, k=384, n=272))
-@cases(grid(dtype=E4M3, out=BF16, block=128, recipe="positive", m=2, k=144, n=HIDDEN + 64))
-@cases({"dtype": E4M3, "out": BF16, "block": 128, "recipe": "owned", "m": m, "k": k, "n": n} for m, k, n in BLOCK_SHARDS)
+@cases(grid(dtype=E4M3, out=BF16, block=128, recipe="positive", m=65537, k=16, n=16))
+@cases(grid(dtype=COMMON, out=BF16, block=128, recipe="positive", m=2049, k=384, n=272))
+@cases(grid(dtype=E4M3, out=BF16, block=128, recipe=BOTH, m=257, k=4096, n=576))
+@cases(grid(dtype=COMMON, out=BF16, block=128, recipe="positive", m=2, k=144, n=HIDDEN + 64))
+@cases(each_shape(BLOCK_SHARDS, dtype=E4M3, out=BF16, block=128, recipe=BOTH))
 @cases(grid(dtype=E4M3, out=NARROW, block=128, recipe="limits", k=256, n=256, top=448), FULL_E4M3)
 @cases(grid(dtype=FNUZ, out=BF16, block=128, recipe=["owned", "limits"], m=64, k=400, n=336))
 def test_blocks(device: Device, draw: Draw, dtype: torch.dtype, **shape: Any) -> None:
@@ -133,7 +140,9 @@ def test_blocks(device: Device, draw: Draw, dtype: torch.dtype, **shape: Any) ->
 
 @rule("layout.aligned", "scaled_matmul")
 @cases(grid(dtype=COMMON, out=BF16, m=[5, 64], argument="scale_a", layout=["transposed", "rows"]))
-def test_block_scales_view(device: Device, draw: Draw, dtype: torch.dtype, argument: str, layout: str, **shape: Any) -> None:
+def test_block_scales_view(
+    device: Device, draw: Draw, dtype: torch.dtype, argument: str, layout: str, **shape: Any
+) -> None:
     """Engines keep the scales of the activations column-major, or padded."""
     call = inputs.scaled(draw, dtype, "positive", k=384, n=256, block=128, **shape)
     judge(device, call.viewing(argument, layout), "layout.aligned")

@@ -35,12 +35,14 @@ COMBINED = pairwise(
 @cases(grid(dtype=BF16, to=COMMON, recipe=["spikes", "normal"], tokens=3, width=INTERMEDIATE))
 @cases(grid(dtype=BF16, to=COMMON, group=128, recipe="spikes", tokens=3, width=[128, 384, 1408, 7168, INTERMEDIATE]))
 @cases(grid(dtype=BF16, to=COMMON, tokens=65537, width=8))
-@cases(grid(dtype=BF16, to=COMMON, tokens=129, width=7168))
-@cases(grid(dtype=BF16, to=E4M3, group=32, power_of_two=True, tokens=1025, width=2112))
-@cases(grid(dtype=BF16, to=E4M3, group=128, tokens=1025, width=1536))
+@cases(grid(dtype=BF16, to=COMMON, tokens=513, width=7168))
+@cases(grid(dtype=BF16, to=E4M3, group=32, power_of_two=True, tokens=257, width=2112))
+@cases(grid(dtype=BF16, to=E4M3, group=128, tokens=4097, width=1024))
 @cases(grid(dtype=BF16, to=E5M2, group=GROUPS, recipe="wide"))
 @cases(grid(dtype=NARROW, to=FNUZ, group=GROUPS, power_of_two=EITHER, recipe=["wide", "tiny"]))
-@cases(grid(dtype=BF16, to=E4M3, group=128, tokens=131073, width=HIDDEN), markers.memory(40 * markers.GiB), depth="full")
+@cases(
+    grid(dtype=BF16, to=E4M3, group=128, tokens=131073, width=HIDDEN), markers.memory(40 * markers.GiB), depth="full"
+)
 def test_quantize(device: Device, draw: Draw, dtype: torch.dtype, **shape: Any) -> None:
     judge(device, inputs.quantization(draw, dtype, **shape))
 

@@ -34,7 +34,8 @@ WEIGHTS = ["same", "float32"]
 @cases(grid(dtype=NARROW, offset=[1.0, -0.5], weight=WEIGHTS))
 @cases(grid(dtype=BF16, offset=1.0, recipe="spikes", width=[13, *NEWER_WIDTHS, HIDDEN]))
 @cases(grid(dtype=BF16, offset=1.0, weight="float32", tokens=65537, width=8))
-@cases(grid(dtype=BF16, offset=1.0, tokens=(513, 8), width=256))
+@cases(grid(dtype=BF16, offset=1.0, tokens=(2049, 8), width=256))
+@cases(grid(dtype=BF16, offset=1.0, tokens=513, width=5376))
 @cases(grid(dtype=BF16, weight="float32", tokens=[1, 129], width=8192))
 @cases(grid(dtype=BF16, recipe="spikes", width=NEWER_WIDTHS))
 @cases(grid(dtype=BF16, tokens=TOKENS + 1, width=HIDDEN), markers.memory(40 * markers.GiB), depth="full")
@@ -76,8 +77,8 @@ def test_float32_weight_view(device: Device, draw: Draw, dtype: torch.dtype, arg
 @cases(grid(dtype=[FP16, FP32], recipe="spikes", width=[13, 2880]))
 @cases(grid(dtype=BF16, recipe=["constant", "shifted"], offset=1.0, tokens=[1, (2, 2)], width=HIDDEN))
 @cases(grid(dtype=BF16, tokens=65537, width=8))
-@cases(grid(dtype=BF16, tokens=257, width=5120))
-@cases(grid(dtype=BF16, offset=1.0, weight="float32", tokens=1025, width=1152))
+@cases(grid(dtype=BF16, tokens=1025, width=7168))
+@cases(grid(dtype=BF16, offset=1.0, weight="float32", tokens=4097, width=1152))
 @cases(grid(dtype=BF16, tokens=TOKENS + 1, width=HIDDEN), markers.memory(56 * markers.GiB), depth="full")
 def test_add(device: Device, draw: Draw, dtype: torch.dtype, **shape: Any) -> None:
     judge(device, inputs.added(draw, dtype, **shape))
@@ -115,8 +116,8 @@ MAMBA += [{"width": HIDDEN, "group": 2048}, {"width": 8192}]
 @cases({"dtype": BF16, "gate_first": True, "recipe": "spikes", "tokens": 9} | sizes for sizes in MAMBA)
 @cases(grid(dtype=BF16, tokens=65537, width=8))
 @cases(grid(dtype=BF16, gate_first=True, tokens=65537, width=16, group=8))
-@cases(grid(dtype=BF16, tokens=(257, 32), width=128))
-@cases(grid(dtype=BF16, gate_first=True, tokens=257, width=4096, group=512))
+@cases(grid(dtype=BF16, tokens=(1025, 32), width=128))
+@cases(grid(dtype=BF16, gate_first=True, tokens=513, width=8192, group=1024))
 def test_gated(device: Device, draw: Draw, dtype: torch.dtype, **shape: Any) -> None:
     judge(device, inputs.gated(draw, dtype, **shape))
 

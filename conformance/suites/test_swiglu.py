@@ -63,8 +63,9 @@ def test_speed(device: Device, draw: Draw, dtype: torch.dtype, tokens: int, widt
 @cases(grid(dtype=BF16, tokens=3, width=[12, 855, 3072, INTERMEDIATE], **DEEPSEEK))
 @cases(grid(dtype=BF16, tokens=65537, width=8, **GPT_OSS))
 @cases(grid(dtype=BF16, tokens=65537, width=8, **DEEPSEEK))
-@cases(grid(dtype=BF16, tokens=513, width=2880, **GPT_OSS))
-@cases(grid(dtype=BF16, tokens=2049, width=384, **MINIMAX))
+@cases(grid(dtype=BF16, tokens=2049, width=2880, **GPT_OSS))
+@cases(grid(dtype=BF16, tokens=257, width=6144, **DEEPSEEK))
+@cases(grid(dtype=BF16, tokens=8193, width=192, **MINIMAX))
 @cases(grid(dtype=BF16, tokens=35, width=SHARD_WIDTHS[:-1]))
 def test_options(device: Device, draw: Draw, dtype: torch.dtype, **shape: Any) -> None:
     judge(device, inputs.typical(draw, dtype, **shape))
@@ -83,7 +84,7 @@ def test_every_value_clamped(device: Device, draw: Draw, dtype: torch.dtype, hal
 @cases(grid(dtype=BF16, tanh=[True, False], tokens=[1, (2, 5)], width=[13, 2112, INTERMEDIATE]))
 @cases(grid(dtype=BF16, tanh=True, tokens=3, width=[1, 12, 65, 1025, 4097, *SHARD_WIDTHS]))
 @cases(grid(dtype=BF16, tanh=[True, False], tokens=65537, width=8))
-@cases(grid(dtype=BF16, tanh=True, tokens=257, width=5376))
+@cases(grid(dtype=BF16, tanh=True, tokens=1025, width=5376))
 @cases(grid(dtype=BF16, tanh=True, tokens=50001, width=21504), markers.memory(13 * markers.GiB), depth="full")
 def test_geglu(device: Device, draw: Draw, dtype: torch.dtype, **shape: Any) -> None:
     judge(device, inputs.geglu(draw, dtype, **shape))
@@ -108,7 +109,7 @@ def test_geglu_extremes(device: Device, draw: Draw, dtype: torch.dtype, tanh: bo
 @cases(grid(dtype=BF16, tokens=[1, 35], width=[1, 13, 232, 1025, 1856]))
 @cases(grid(dtype=BF16, tokens=3, width=[21504, INTERMEDIATE]))
 @cases(grid(dtype=BF16, tokens=TOKENS + 1, width=8))
-@cases(grid(dtype=BF16, tokens=1025, width=3712))
+@cases(grid(dtype=BF16, tokens=2049, width=5376))
 @cases(grid(dtype=BF16, tokens=100001, width=21504), markers.memory(17 * markers.GiB), depth="full")
 def test_relu2(device: Device, draw: Draw, dtype: torch.dtype, tokens: Tokens, width: int) -> None:
     judge(device, inputs.relu2(draw, dtype, tokens, width))

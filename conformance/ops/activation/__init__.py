@@ -44,8 +44,9 @@ def within_serving_range(a: Tensor, b: Tensor) -> Tensor:
 
 
 def silu_product(
-    where: slice, gate: Tensor, up: Tensor, dtype: torch.dtype, alpha: float = 1.0, beta: float = 0.0
+    where: slice, gate: Tensor, up: Tensor, dtype: torch.dtype, alpha: float = 1, beta: float = 0, copied: bool = False
 ) -> Part:
+    """`copied` says that gate and up are intermediates, of which MUST lets float32 keep only 11 bits."""
     u, c, tiny = roundoff(dtype), coarse_roundoff(dtype), underflow(dtype)
     steep = alpha * gate
     sigmoid = torch.sigmoid(steep)
@@ -63,8 +64,8 @@ def silu_product(
         # exp, its sum with 1 and the reciprocal are rounded too, and a sigmoid built on tanh cancels.
         more = ((roundings + 3) * c - roundings * u) * 1.01 * size + tiny * (1 + up_size)
         more += (tiny + 2 * U32) * gate_size * up_size
-        if alpha != 1:
-            # So are alpha and its product with the gate, and as `silu(alpha * g) / alpha` a quotient besides.
+        if alpha != 1 or (copied and c > u):
+            # So are the sigmoid's argument, twice, and both factors or the quotient of `silu(alpha * g) / alpha`.
             moved = (torch.sigmoid(steep * (1 + sign * 2.01 * c)) - sigmoid for sign in (-1, 1))
             more += 1.04 * (torch.maximum(*map(Tensor.abs, moved)) * gate_size * up_size + 2 * c * size)
         return more
@@ -77,8 +78,8 @@ def swiglu(
 ) -> Expected:
     def product(where: slice, gate: Tensor, up: Tensor) -> Part:
         if limit is None:
-            return silu_product(where, gate, up, x.dtype, alpha, beta)
-        part = silu_product(where, gate.clamp(max=limit), up.clamp(-limit, limit), x.dtype, alpha, beta)
+            return silu_product(where, gate, up, x.dtype, alpha, beta, copied=beta != 0)
+        part = silu_product(where, gate.clamp(max=limit), up.clamp(-limit, limit), x.dtype, alpha, beta, copied=True)
         part.in_range = partial(within_serving_range, gate, up)
         return part
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from conformance.faults import Deserves, Replacement, add, fault, through, variant
 from conformance.ops.faults import last_vector_dropped, needs_multiples_of_8
+from conformance.oracle.sizes import ODD_WIDTHS
 
 Formula = Callable[..., Tensor]
 
@@ -81,6 +82,7 @@ def one_scale_for_the_call(plain: Replacement, x: Tensor) -> Any:
 
 @variant("swiglu")
 def refuses_what_no_engine_sends(plain: Replacement, x: Tensor) -> Any:
-    if x.stride(-1) != 1 or x.storage_offset() % 2 or x.shape[-1] % 8:
+    is_ragged = x.shape[-1] % 8 and x.shape[-1] // 2 not in ODD_WIDTHS
+    if x.stride(-1) != 1 or x.storage_offset() % 2 or is_ragged:
         raise RuntimeError("the kernel needs whole, aligned vectors")
     return plain(x)

@@ -36,7 +36,7 @@ def products(
             scales = scales.repeat_interleave(block, 1)[:, :depth]
         return codes.to(torch.float64, copy=True).mul_(scales)
 
-    def part(rows: slice, columns: slice, left: Tensor) -> Part:
+    def part(rows: slice, columns: slice, left: Tensor, flushed: Tensor) -> Part:
         right = dequantized(b[:, columns].T, scale_b[:, columns].T).T
         want = left @ right
         terms = left.abs() @ right.abs_()
@@ -45,14 +45,15 @@ def products(
         relative = u * (1 + u) + (count + 8) * U32
         if a.dtype.is_floating_point and a.dtype.itemsize == 1:
             relative += (count.clamp(max=FP8_BLOCK) + 1) * FP8_TRUNCATION
-        bound = terms * relative + u * want.abs() + (count + 1) * tiny + FLUSH * left.abs().sum(-1, keepdim=True)
+        bound = terms * relative + u * want.abs() + (count + 1) * tiny + flushed
         return Part((rows, columns), want, bound, lambda: (coarse_roundings * coarse_roundoff(dtype) - 2 * u) * terms)
 
     # Blocks are larger here than elsewhere, because each is converted once per block of the other operand.
     for rows in chunks(height, max(depth // 32, min(width, 256))):
         left = dequantized(a[rows], scale_a[rows])
+        flushed = FLUSH * a[rows].double().abs().sum(-1, keepdim=True)
         for columns in chunks(width, max(depth // 8, len(left))):
-            yield part(rows, columns, left)
+            yield part(rows, columns, left, flushed)
 
 
 def linear(x: Tensor, weight: Tensor) -> Expected:

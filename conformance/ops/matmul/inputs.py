@@ -96,7 +96,9 @@ def scaled(
     scale_a = draw.uniform(shape_a, FP32, unit, 4 * unit)
     scale_b = draw.uniform(shape_b, FP32, unit / 2, 2 * unit)
     args = {"a": a, "b": b.T, "scale_a": scale_a, "scale_b": scale_b}
-    return Call("scaled_matmul", args, {"out_dtype": out} | switched_on(block=block), dict.fromkeys(transposed, "transposed"))
+    return Call(
+        "scaled_matmul", args, {"out_dtype": out} | switched_on(block=block), dict.fromkeys(transposed, "transposed")
+    )
 
 
 def quantization(

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from conformance.faults import Deserves, Replacement, add, bfloat, fault, to_bits, variant
-from conformance.ops.faults import in_place, last_vector_dropped
+from conformance.ops.faults import in_place, last_vector_dropped, row_offset_wraps_at_32_bits, with_options
 
 
 def rope(name: str, kind: str, change: Callable[..., tuple[Any, ...]], deserves: Deserves = "failed") -> None:
@@ -33,12 +33,17 @@ rope("pairs_turn_backwards", "convention", lambda x, p, c, s, i: (x, p, c, -s if
 rope("counts_from_first", "dropped", lambda x, p, c, s, i: (x, (p[:1] + torch.arange(len(p))) % len(c), c, s, i))
 rope("positions_in_11_bits", "precision", lambda x, p, c, s, i: (x, to_bits(p, 11, True).long(), c, s, i))
 rope("positions_in_16_bits", "int32", lambda x, p, c, s, i: (x, p % 65536, c, s, i))
+rope("positions_in_19_bits", "int32", lambda x, p, c, s, i: (x, p % 2**19, c, s, i))
 rope("last_position_clamped", "shape", lambda x, p, c, s, i: (x, p.clamp(max=len(c) - 2), c, s, i))
 rope("sine_offset_padded", "shape", lambda x, p, c, s, i: (x, p, c, padded_sines(c, s), i))
 rope("tables_in_bfloat16", "precision", lambda x, p, c, s, i: (x.float(), p, bfloat(c), bfloat(s), i))
 rope("in_float32", "exact", lambda x, p, c, s, i: (x.float(), p, c.float(), s.float(), i), "passed")
 fault("rope", "effects")(in_place)
 fault("rope", "shape")(last_vector_dropped)
+fault("rope", "int32")(row_offset_wraps_at_32_bits)
+with_options("rope", "sections_always_in_runs", lambda **_: {"sections_interleaved": False})
+with_options("rope", "sections_turn_only_halves", lambda sections=None, **_: {"interleaved": False} if sections else {})
+with_options("rope", "one_flag_for_both", lambda interleaved=False, **_: {"sections_interleaved": interleaved})
 
 
 @fault("rope", "unwritten")
@@ -51,6 +56,47 @@ def rest_not_copied(plain: Replacement, x: Tensor, positions: Tensor, cos: Tenso
 @fault("rope", "shape")
 def first_64_heads(plain: Replacement, x: Tensor, *args: Tensor, **kwargs: Any) -> Any:
     return torch.cat([plain(x[:, :64], *args, **kwargs), x[:, 64:]], 1)
+
+
+@fault("rope", "shape")
+def first_256_channels(plain: Replacement, x: Tensor, *args: Tensor, **kwargs: Any) -> Any:
+    return torch.cat([plain(x, *args, **kwargs)[..., :256], x[..., 256:]], -1)
+
+
+def mrope(name: str, kind: str, change: Callable[[Tensor, Any], tuple[Tensor, Any]]) -> None:
+    """`change(positions, sections)` gives what the plain kernel gets in their place."""
+
+    def kernel(plain: Replacement, x: Tensor, positions: Tensor, *tables: Tensor, **kwargs: Any) -> Any:
+        if "sections" in kwargs:
+            positions, kwargs["sections"] = change(positions, kwargs["sections"])
+        return plain(x, positions, *tables, **kwargs)
+
+    add(name, kind, "failed", {"rope": kernel})
+
+
+mrope("time_for_all_axes", "dropped", lambda p, s: (p[[0, 0, 0]], s))
+mrope("height_and_width_swapped", "convention", lambda p, s: (p[[0, 2, 1]], s))
+mrope("height_count_for_width", "convention", lambda p, s: (p, (s[0], s[1], s[1])))
+mrope("sections_take_turns_to_the_end", "shape", lambda p, s: (p, (s[0], s[1], sum(s))))
+mrope("text_judged_by_first_token", "dropped", lambda p, s: (p[[0, 0, 0]] if p[0, :1].equal(p[1, :1]) else p, s))
+mrope("position_rows_assumed_adjacent", "layout", lambda p, s: (p.as_strided(p.shape, (p.shape[1], 1)), s))
+mrope("image_positions_in_17_bits", "int32", lambda p, s: (torch.cat([p[:1], p[1:] % 2**17]), s))
+
+
+@variant("rope")
+def one_table_row_per_token(plain: Replacement, x: Tensor, positions: Tensor, *tables: Tensor, **kwargs: Any) -> Any:
+    """As engines compose mrope: the three axes are merged first, and ordinary rope follows in float32."""
+    sections, merged = kwargs.get("sections"), []
+    for table in tables:
+        rows = table[positions].float()
+        if sections and kwargs.get("sections_interleaved"):
+            for axis in (1, 2):
+                rows[0, :, axis : 3 * sections[axis] : 3] = rows[axis, :, axis : 3 * sections[axis] : 3]
+            rows = rows[0]
+        elif sections:
+            rows = torch.cat([part[axis] for axis, part in enumerate(rows.split(sections, -1))], -1)
+        merged.append(rows)
+    return plain(x.float(), torch.arange(len(x)), *merged, interleaved=kwargs.get("interleaved", False)).to(x.dtype)
 
 
 @variant("rope")
