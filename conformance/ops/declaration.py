@@ -98,6 +98,8 @@ class Op:
     options: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     #: By optional keyword, the outputs of a call that sets it, where they differ.
     outputs_with: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    #: By optional keyword, the axes that a call which sets it cannot be cut along, such as those divided into blocks.
+    uncut_with: Mapping[str, Sequence[str]] = field(default_factory=dict)
     #: Where several results are right: `for_choice(call, got, observed)` checks the kernel's choice, and gives the
     #: answers for the choice that it made. `got` has the outputs by name, each of the reference's shape and dtype.
     for_choice: Callable[["Call", Mapping[str, Tensor], Observations], tuple[Answer, ...]] | None = None
@@ -138,6 +140,11 @@ def check_recipe(name: str, *known: str) -> None:
     """A mistyped name must not quietly give ordinary inputs."""
     if name not in known:
         raise KeyError(f"{name!r} is none of {', '.join(known)}")
+
+
+def switched_on(**options: Any) -> dict[str, Any]:
+    """The optional keywords that a call needs. It passes none that is None, False or 0."""
+    return {name: value for name, value in options.items() if value}
 
 
 _declared: dict[str, Op] = {}
