@@ -1,7 +1,173 @@
 """Routing, experts, and products with 4-bit weights."""
 
+import math
+from collections import Counter
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
 from backends.kernels.common import Kernels
+
+E2M1 = [sign * size for sign in (1, -1) for size in (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)]
+#: Rows and columns that share a scale in the 8-bit formats.
+BLOCK = 128
+#: A weight is widened to float32 about this many elements at a time.
+SLICE = 1 << 19
+
+
+def scores_of(logits: Tensor, scoring: str) -> Tensor:
+    if scoring == "softmax":
+        return logits.softmax(-1)
+    if scoring == "sigmoid":
+        return logits.sigmoid()
+    return F.softplus(logits).sqrt()
+
+
+def in_best_groups(ranks: Tensor, groups: int, top_groups: int, counted: int) -> Tensor:
+    """-inf outside the groups whose best `counted` experts have the largest sums."""
+    grouped = ranks.unflatten(1, (groups, -1))
+    totals = grouped.topk(counted).values.sum(-1)
+    penalty = torch.full_like(totals, -math.inf).scatter(1, totals.topk(top_groups).indices, 0.0)
+    return (grouped + penalty[:, :, None]).flatten(1)
+
+
+def repeated(t: Tensor, times: int) -> Tensor:
+    """Each column so many times in a row."""
+    return t[:, :, None].expand(-1, -1, times).flatten(1)
+
+
+def dequantized(codes: Tensor, format: str | None, scales: Tensor | None, zeros: Tensor | None) -> Tensor:
+    """`[N,K]` in float32, from scales that have N rows."""
+    if scales is None:
+        return codes.float()
+    scales = scales.float()
+    if format in ("int8", "fp8"):
+        if scales.shape[1] > 1:
+            scales = repeated(scales, BLOCK)[:, : codes.shape[1]]
+        return codes.float() * scales
+    groups = *scales.shape, -1
+    if format == "int4":
+        values = codes.float().reshape(groups) - (8 if zeros is None else zeros.float()[:, :, None])
+    else:
+        table = torch.tensor(E2M1, device=codes.device)
+        values = table.index_select(0, codes.int().flatten()).view(groups)
+    if format == "mxfp4":
+        scales = torch.exp2(scales - 127)
+    return (values * scales[:, :, None]).flatten(1)
+
+
+def project(
+    x: Tensor, weight: Tensor, format: str | None = None, scales: Tensor | None = None, zeros: Tensor | None = None
+) -> Tensor:
+    """`x @ W.T` in float32."""
+    height, depth = weight.shape
+    if scales is not None and len(scales) != height:
+        scales = repeated(scales.T, BLOCK).T[:height]
+    step = max(1, SLICE // depth)
+    if height <= step:
+        return F.linear(x, dequantized(weight, format, scales, zeros))
+    slices = [slice(start, start + step) for start in range(0, height, step)]
+    return torch.cat([project(x, weight[rows], format, pick(scales, rows), pick(zeros, rows)) for rows in slices], 1)
+
+
+def pick(t: Tensor | None, index: int | slice) -> Tensor | None:
+    return None if t is None else t[index]
+
+
+def activated(hidden: Tensor, activation: str, limit: float | None, alpha: float, beta: float) -> Tensor:
+    if activation == "relu2":
+        return hidden.relu().square()
+    gate, up = hidden.chunk(2, -1)
+    if activation == "gelu_tanh":
+        return F.gelu(gate, approximate="tanh") * up
+    if limit is not None:
+        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+    if alpha == 1 and beta == 0:
+        return F.silu(gate) * up
+    return gate * torch.sigmoid(alpha * gate) * (up + beta)
 
 
 class MoeKernels(Kernels):
-    pass
+    def route(
+        self,
+        logits: Tensor,
+        *,
+        top_k: int,
+        scoring: str = "softmax",
+        renormalize: bool = False,
+        bias: Tensor | None = None,
+        groups: int | None = None,
+        top_groups: int | None = None,
+        scale: float = 1.0,
+    ) -> tuple[Tensor, Tensor]:
+        self.ran(f"{scoring}, topk, gather", fused=False)
+        scores = scores_of(logits.float(), scoring)
+        ranks = scores if bias is None else scores + bias
+        if groups and top_groups:
+            ranks = in_best_groups(ranks, groups, top_groups, 1 if bias is None else 2)
+        ids = ranks.topk(top_k).indices
+        weights = scores.gather(1, ids)
+        if renormalize:
+            weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
+        return weights * scale, ids.int()
+
+    def experts(
+        self,
+        x: Tensor,
+        w_in: Tensor,
+        w_out: Tensor,
+        weights: Tensor,
+        ids: Tensor,
+        *,
+        activation: str = "silu",
+        limit: float | None = None,
+        alpha: float = 1.0,
+        beta: float = 0.0,
+        b_in: Tensor | None = None,
+        b_out: Tensor | None = None,
+        weight_input: bool = False,
+        format: str | None = None,
+        s_in: Tensor | None = None,
+        s_out: Tensor | None = None,
+        zeros: tuple[Tensor, Tensor] | None = None,
+        global_scales: tuple[Tensor, Tensor] | None = None,
+    ) -> Tensor:
+        self.ran("sort, float32 matmul per expert, index_add", fused=False)
+
+        def layer(side: int, expert: int, rows: Tensor) -> Tensor:
+            weight, scales, bias = [(w_in, s_in, b_in), (w_out, s_out, b_out)][side]
+            zero = None if zeros is None else zeros[side][expert]
+            result = project(rows, weight[expert], format, pick(scales, expert), zero)
+            if global_scales is not None:
+                result = result * global_scales[side][expert]
+            return result if bias is None else result + bias[expert]
+
+        wide = x.float() * weights if weight_input else x.float()
+        out = torch.zeros(x.shape, dtype=torch.float32, device=x.device)
+        chosen = ids.flatten()
+        order = chosen.sort(stable=True).indices
+        tokens, shares = order // ids.shape[1], weights.reshape(-1, 1).index_select(0, order)
+        end = 0
+        for expert, count in sorted(Counter(chosen.tolist()).items()):
+            start, end = end, end + count
+            if expert < 0:
+                continue
+            own = tokens[start:end]
+            hidden = layer(0, expert, wide.index_select(0, own))
+            result = layer(1, expert, activated(hidden, activation, limit, alpha, beta))
+            out.index_add_(0, own, result if weight_input else result * shares[start:end])
+        return out.to(x.dtype)
+
+    def dequant_linear(
+        self,
+        x: Tensor,
+        codes: Tensor,
+        scales: Tensor,
+        *,
+        format: str,
+        zeros: Tensor | None = None,
+        global_scale: float = 1.0,
+    ) -> Tensor:
+        self.ran("dequantize, float32 matmul", fused=False)
+        return (project(x.float(), codes, format, scales, zeros) * global_scale).to(x.dtype)
