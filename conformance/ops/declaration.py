@@ -2,6 +2,7 @@
 
 An argument's shape is written as axis names. `...` is any leading axes, and `A*B` is one axis of A parts that are
 each B long. A call may be cut along an axis whose name is a capital; the others keep their size.
+The members of a keyword that takes a tuple of tensors go by `NAME.0`, `NAME.1` and so on.
 """
 
 import importlib
@@ -175,10 +176,13 @@ class Call:
     @property
     def tensors(self) -> dict[str, Tensor | Sparse]:
         values = self.args | self.kwargs
+        for name, value in self.kwargs.items():
+            if isinstance(value, tuple):
+                values |= {f"{name}.{place}": member for place, member in enumerate(value)}
         return {name: value for name, value in values.items() if isinstance(value, Tensor | Sparse)}
 
     def __getitem__(self, name: str) -> Any:
-        return (self.args | self.kwargs)[name]
+        return self.tensors[name] if "." in name else (self.args | self.kwargs)[name]
 
     def answers(
         self, got: Mapping[str, Tensor | Sparse] | None = None, observed: Observations | None = None
@@ -202,6 +206,9 @@ class Call:
     def given(self, **values: Any) -> "Call":
         """The same call with other values for some arguments."""
         args = {name: values.pop(name, value) for name, value in self.args.items()}
+        for name in {name.partition(".")[0] for name in values if "." in name}:
+            members = enumerate(self.kwargs[name])
+            values[name] = tuple(values.pop(f"{name}.{place}", member) for place, member in members)
         return replace(self, args=args, kwargs=self.kwargs | values)
 
     def viewing(self, name: str, layout: str) -> "Call":

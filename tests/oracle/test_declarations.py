@@ -52,10 +52,11 @@ def test_the_reference_and_the_sample_fit_the_method(op):
     assert parameters(op.reference) == method
     assert list(call.args) == [name for name, kind, _ in method if kind != inspect.Parameter.KEYWORD_ONLY]
     assert list(call.tensors) == [name for name in op.arguments if name not in op.options]
-    assert list(op.arguments) == [name for name, *_ in method if name in op.arguments]
+    keywords = list(dict.fromkeys(name.partition(".")[0] for name in op.arguments))
+    assert keywords == [name for name, *_ in method if name in keywords]
     for option, switch in op.options.items():
         switched = op.sample(Draw(0, op.name), **op.dtypes[0] | switch)
-        assert option in switched.kwargs
+        assert option in switched.kwargs | switched.tensors
         assert set(switched.tensors) <= set(op.arguments)
     assert op.area in DEFAULT_AREAS
 
