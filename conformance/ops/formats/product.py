@@ -1,0 +1,133 @@
+"""A product with a weight in any format, and its error. Only the terms that may be nonzero are ever formed."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from conformance.ops.formats.weight import EIGHT_BIT, Weight
+from conformance.ops.matmul import FP8_BLOCK, FP8_TRUNCATION
+from conformance.oracle.rounding import U32, coarse_roundoff, roundoff, underflow
+
+#: The most that a quantizer may raise a small scale to.
+SCALE_FLOOR = 2.0**-15
+LARGEST_CODE = {"int8": 128, "fp8": 448}
+
+
+@dataclass(frozen=True)
+class Level:
+    """What the SHOULD, or the MUST, lets a kernel of this dtype do."""
+
+    dtype: torch.dtype
+    is_must: bool
+
+    @property
+    def c(self) -> float:
+        return coarse_roundoff(self.dtype) if self.is_must else roundoff(self.dtype)
+
+    @property
+    def tiny(self) -> float:
+        return underflow(self.dtype)
+
+    def input_formats(self, format: str | None) -> tuple[str, ...]:
+        """What a product's input may be quantized to, beside a weight of this format."""
+        if format in EIGHT_BIT:
+            return (format,)
+        return EIGHT_BIT if format and self.is_must else ()
+
+
+def quantizing_error(size: Tensor, top: Tensor, format: str, c: float) -> Tensor:
+    """For elements of this size, in a row whose largest is `top`. The scale and the quotient may be rounded first."""
+    if format == "int8":
+        error = (top / 127).clamp(min=SCALE_FLOOR) / 2
+    else:
+        # A scale is at most top / 224 raised to a power of two, and half a subnormal step is 2^-10.
+        error = size / 16 + (top / 112).clamp(min=SCALE_FLOOR) * 2.0**-10
+    return torch.minimum(size, error + 2 * c * size)
+
+
+def quantizes_exactly(x: Tensor) -> Tensor:
+    """`[P,1]`: the rows that hold only zeros and ± one power of two."""
+    size = x.abs()
+    top = size.amax(-1, keepdim=True)
+    is_flat = ((size == top) | (size == 0)).all(-1, keepdim=True)
+    return is_flat & (torch.frexp(top).mantissa == 0.5) & (top >= LARGEST_CODE["fp8"] * SCALE_FLOOR)
+
+
+def true_columns(mask: Tensor) -> Tensor:
+    """For each row of the last axis, where it is True, padded with -1 to the longest."""
+    height = mask.shape[:-1].numel()
+    rows, columns = np.divmod(np.flatnonzero(mask.numpy()), mask.shape[-1])
+    counts = np.bincount(rows, minlength=height)
+    found = np.full((height, counts.max(initial=1)), -1)
+    found[rows, np.arange(len(rows)) - (counts.cumsum() - counts)[rows]] = columns
+    return torch.from_numpy(found).view(*mask.shape[:-1], found.shape[1])
+
+
+class Product:
+    """P rows, each times its own expert's matrix. `columns`, `[P,N,n]` or `[P,1,n]`, has each output's terms."""
+
+    def __init__(self, weight: Weight, experts: Tensor, columns: Tensor, bias: Tensor | None = None) -> None:
+        self.weight, self.experts, self.columns = weight, experts, columns.clamp(min=0)
+        self.places = experts[:, None, None], torch.arange(weight.codes.shape[1])[:, None], self.columns
+        self.factors = weight.at(*self.places) * (columns >= 0)
+        self.bias = None if bias is None else bias[experts].double()
+
+    def times(self, factors: Tensor, x: Tensor) -> Tensor:
+        taken = x.gather(1, self.columns.flatten(1)).view(self.columns.shape)
+        if taken.shape[1] == 1:
+            return (taken @ factors.mT)[:, 0]
+        return (factors * taken).sum(-1)
+
+    def of(self, x: Tensor) -> Tensor:
+        result = self.times(self.factors, x)
+        return result if self.bias is None else result + self.bias
+
+    def error(self, x: Tensor, x_error: Tensor, level: Level, is_exact: Tensor | None = None) -> Tensor:
+        """Of `of(x)`, as it is stored. `is_exact` marks the rows that lose nothing by being quantized."""
+        format, c, count = self.weight.format, level.c, self.columns.shape[-1]
+        input_formats = level.input_formats(format)
+        size = x.abs() + x_error
+        if input_formats:
+            top = size.amax(-1, keepdim=True)
+            lost = torch.stack([quantizing_error(size, top, each, c) for each in input_formats]).amax(0)
+            if is_exact is not None:
+                lost = lost * ~is_exact
+            x_error, size = x_error + lost, size + lost
+
+        roundings = 2  # The sum, and again after a bias or a scale.
+        if format or c > roundoff(level.dtype):
+            roundings += 2  # The scale and the dequantized weight, or both operands of a float32 product.
+        if input_formats:
+            roundings += 1  # The input's scale.
+        relative = (1 + c) ** roundings - 1 + (count + 8) * U32
+        if "fp8" in input_formats:
+            relative += (min(count, FP8_BLOCK) + 1) * FP8_TRUNCATION
+
+        error = self.times(self.factors.abs(), x_error + relative * size) + (count + 2) * level.tiny
+        if format:
+            # A dequantized weight may be subnormal, and so may the scale that a code of up to 8 multiplies.
+            error += 9 * level.tiny * size.sum(-1, keepdim=True)
+        if level.is_must:
+            error += self.reworking_error(size, c) * (1 + relative)
+        return error if self.bias is None else error + 2 * c * self.bias.abs()
+
+    def reworking_error(self, size: Tensor, c: float) -> Tensor | float:
+        """What only the MUST allows: requantizing blocks per channel, and applying int4's zeros apart."""
+        weight = self.weight
+        if weight.in_blocks:
+            assert weight.format
+            assert weight.scales is not None
+            largest_scale = weight.shared(weight.scales.amax(-1, keepdim=True), *self.places[:2], torch.tensor(0))
+            top = largest_scale * LARGEST_CODE[weight.format]
+            return self.times(quantizing_error(self.factors.abs(), top, weight.format, c), size)
+        if weight.format == "int4":
+            # Weights that are zero count too, so this goes by groups and not by terms.
+            cancellation, group_sizes = weight.cancellation(c), size.unflatten(1, (-1, weight.group)).sum(-1)
+            error = size.new_empty(self.factors.shape[:2])
+            for expert in self.experts.unique():
+                own = self.experts == expert
+                error[own] = group_sizes[own] @ cancellation[expert].T
+            return error
+        return 0.0

@@ -1,0 +1,218 @@
+"""Calls of `route` and `experts`."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from conformance.ops.declaration import Call, check_recipe
+from conformance.ops.formats import inputs as formats
+from conformance.ops.formats.weight import Weight
+from conformance.ops.matmul.inputs import E4M3_COMMON
+from conformance.ops.moe.mixture import PERIOD
+from conformance.oracle.draw import Draw
+from conformance.oracle.grids import E4M3, FP16, FP32
+from conformance.oracle.tensors import Sparse
+
+#: By name, the mean of a router's bias. One below -1 makes every rank negative, and DeepSeek's are near 8.
+BIASES = {"small": 0.0, "negative": -1.25, "high": 8.0}
+#: By name, the options of an expert's activation.
+GATES: dict[str, dict[str, Any]] = {
+    "silu": {},
+    "gelu": {"activation": "gelu_tanh"},
+    "relu2": {"activation": "relu2"},
+    "limit": {"limit": 10.0},
+    "alpha": {"alpha": 1.702},
+    "beta": {"beta": 1.0},
+    "gpt-oss": {"limit": 7.0, "alpha": 1.702, "beta": 1.0},
+}
+
+
+def logits(draw: Draw, dtype: torch.dtype, recipe: str, tokens: int, experts: int, scoring: str) -> Tensor:
+    check_recipe(recipe, "spread", "close", "ties", "peaked", "high", "low", "large", "extreme", "vanishing")
+    # Low enough that a sigmoid tells the best ones apart.
+    z = draw.normal((tokens, experts), FP32, 2.0) - min(5.0, math.log(experts))
+    # Each expert wins in turn, the last one first.
+    rows = torch.arange(tokens)
+    winners = rows, (experts - 1 - rows) % experts
+    z[winners] = z.amax(-1) + 0.5
+    if recipe == "close":
+        z /= 64
+    elif recipe == "ties":
+        z = (z / 2).round()
+        z[::4] = 0.0
+    elif recipe == "peaked":
+        # Under softmax, all but the winner's score then underflow.
+        z[winners] += 120
+    elif recipe == "high":
+        z = z * (1 if scoring == "softmax" else 8) + 100
+    elif recipe == "low":
+        z -= 120 if scoring == "softmax" else 6
+    elif recipe == "large":
+        z *= 9.9e3 / z.abs().max()
+    elif recipe == "extreme":
+        z = z / z.abs().max() * (6e4 if dtype == FP16 else 1e30)
+    elif recipe == "vanishing":
+        z -= 25 * (1 + rows[:, None] % 10)
+    return z.to(dtype)
+
+
+def route(
+    draw: Draw,
+    dtype: torch.dtype,
+    recipe: str = "spread",
+    tokens: int = 32,
+    experts: int = 64,
+    top_k: int = 4,
+    scoring: str = "softmax",
+    renormalize: bool = False,
+    bias: str = "none",
+    groups: tuple[int, ...] = (),
+    scale: float = 1.0,
+    padding: int = 0,
+    other: bool = False,
+) -> Call:
+    """`groups` has their number, and how many of them win. The last `padding` rows are NaN."""
+    z = logits(draw, dtype, recipe, tokens, experts, scoring)
+    z[tokens - padding :] = math.nan
+    kwargs: dict[str, Any] = {"top_k": top_k}
+    if scoring != "softmax":
+        kwargs["scoring"] = scoring
+    if renormalize:
+        kwargs["renormalize"] = True
+    if bias != "none":
+        kwargs["bias"] = draw.normal([experts], FP32, 0.04) + BIASES[bias]
+    if groups:
+        kwargs["groups"], kwargs["top_groups"] = groups
+    if scale != 1:
+        kwargs["scale"] = scale + 1 if other else scale
+    return Call("route", {"logits": z}, kwargs)
+
+
+def choice(draw: Draw, routing: str, tokens: int, experts: int, top_k: int) -> Tensor:
+    """Distinct experts for each token. Each expert is chosen in turn, the last one first."""
+    check_recipe(routing, "even", "same", "remote", "all-remote", "few")
+    rows = torch.arange(tokens)
+    luck = draw.integers((tokens, experts), 2**40)
+    luck[rows, (experts - 1 - rows) % experts] = 2**40
+    if routing == "few":
+        # Most experts get no token.
+        luck[:, draw.permutation(experts)[: top_k + 2]] += 2**41
+    ids = luck.topk(top_k).indices.gather(1, (rows[:, None] + torch.arange(top_k)) % top_k)
+    if routing == "same":
+        ids = ids[:1].repeat(tokens, 1)
+    elif routing == "remote":
+        ids[1:][draw.integers((tokens - 1, top_k), 2) == 0] = -1
+        ids[2::5] = -1
+    elif routing == "all-remote":
+        ids.fill_(-1)
+    return ids.int()
+
+
+def thin_out(first: Weight, second: Weight, period: int, spacing: int) -> None:
+    """Leave each output one term of a token's expert, or with `spacing` none from most experts.
+
+    A token whose channels are `period` apart then activates only every `period`-th channel, and an output reads that
+    many neighbouring ones.
+    """
+    count, hidden, width = second.codes.shape
+    outputs, channels = torch.arange(hidden), torch.arange(width)
+    if period > 1:
+        keep = torch.ones(first.codes.shape[1:], dtype=torch.bool)
+        keep[-width:] = formats.congruent(channels, outputs, period)
+        formats.keep_only(first, keep)
+    experts = torch.arange(count)[:, None, None]
+    starts = (outputs[:, None] // spacing + 5 * experts) * period
+    is_fed = (outputs[:, None] + experts) % spacing == 0
+    keep = torch.zeros(second.codes.shape, dtype=torch.bool)
+    keep.scatter_(2, (starts + torch.arange(period)) % width, is_fed.expand(-1, -1, period))
+    formats.keep_only(second, keep)
+
+
+def swamped(weight: Weight) -> Weight:
+    """One large term, then many that a narrow accumulator drops."""
+    values = weight.codes.float().abs() * 2.0**-13
+    values[..., 0] = 8
+    return Weight(values.to(weight.codes.dtype))
+
+
+def experts(
+    draw: Draw,
+    dtype: torch.dtype,
+    recipe: str = "owned",
+    tokens: int = 8,
+    experts: int = 3,
+    top_k: int = 2,
+    hidden: int = 128,
+    width: int = 128,
+    gate: str = "silu",
+    bias: str = "none",
+    weight_input: bool = False,
+    routing: str = "even",
+    scheme: str = "float",
+    group: int = 128,
+    fp8: torch.dtype = E4M3,
+    top: float = E4M3_COMMON,
+    terms: int = 4,
+    padding: int = 0,
+    other: bool = False,
+) -> Call:
+    """A token has `terms` nonzero channels. The last `padding` tokens are NaN, and every other one has no expert."""
+    check_recipe(recipe, "owned", "codes", "swamp", "large", "extreme")
+    check_recipe(bias, "none", "in", "out", "both")
+    top_k, distinct = 1 if weight_input else top_k, min(tokens, PERIOD)
+    terms = 1 if recipe == "codes" else terms
+    # At most four of a token's experts feed one output.
+    spacing = math.ceil(top_k / 4)
+    period = min(hidden, math.ceil(width * spacing / hidden))
+    stride = 1 if recipe == "swamp" else period * math.ceil(hidden / terms / period)
+    x = formats.few_terms(draw, distinct, hidden, stride, is_exact=scheme != "float")
+
+    boost = {"large": 2.0**10, "extreme": 2.0**40}.get(recipe, 1.0)
+    size = terms**-0.5 * 1.5 / boost
+    if recipe == "large":
+        # The activations of float16 must fit it.
+        size *= 2 if dtype == FP16 else 2**8
+    rows = width if gate == "relu2" else 2 * width
+    first = formats.weight(draw, dtype, scheme, (experts, rows, hidden), size, group, fp8)
+    second = formats.weight(draw, dtype, scheme, (experts, hidden, width), 0.75, group, fp8)
+    if recipe == "codes":
+        first, second = (formats.with_every_code(draw, weight, top) for weight in (first, second))
+    if recipe == "swamp":
+        x, first, second = draw.uniform(x.shape, FP32, 0.5, 1), swamped(first), swamped(second)
+    else:
+        thin_out(first, second, period, spacing)
+
+    weights = draw.uniform((distinct, top_k), FP32, 0.25, 1.25)
+    if weight_input and scheme != "float":
+        weights = 0.5 ** (1 + draw.integers((distinct, 1), 2))
+    batch = (x * boost).to(dtype), weights, choice(draw, routing, distinct, experts, top_k)
+    x, weights, ids = (t.index_select(0, torch.arange(tokens) % PERIOD) for t in batch)
+    x[tokens - padding :] = weights[tokens - padding :] = math.nan
+    ids[tokens - padding :: 2], weights[tokens - padding :: 2] = -1, 0.0
+
+    kwargs = dict(GATES[gate])
+    if other:
+        kwargs |= {name: value / 2 for name, value in kwargs.items() if isinstance(value, float)}
+    if bias in ("in", "both"):
+        kwargs["b_in"] = draw.signed((experts, rows), dtype)
+    if bias in ("out", "both"):
+        kwargs["b_out"] = draw.signed((experts, hidden), dtype)
+    if weight_input:
+        kwargs["weight_input"] = True
+    if first.format:
+        kwargs |= {"format": first.format, "s_in": first.scales, "s_out": second.scales}
+    if first.zeros is not None:
+        kwargs["zeros"] = first.zeros, second.zeros
+    if first.global_scales is not None:
+        kwargs["global_scales"] = first.global_scales, second.global_scales
+    return Call("experts", {"x": x, "w_in": first.codes, "w_out": second.codes, "weights": weights, "ids": ids}, kwargs)
+
+
+def among(call: Call, count: int) -> Call:
+    """The same call with its experts spread from the first to the last of so many. The rest are only reserved."""
+    live = torch.linspace(0, count - 1, len(call["w_in"])).long()
+    per_expert = [name for name in call.tensors if call.op.arguments[name].axes[0] == "e"]
+    spread = {name: Sparse(count, live, call[name], None) for name in per_expert}
+    return call.given(**spread, ids=torch.where(call["ids"] < 0, -1, live[call["ids"].long()]).int())

@@ -1,0 +1,132 @@
+"""`experts`, in 16 bits and in every quantized format."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+import markers
+from conformance.harness.catalogue import Group, Row, cases, rule
+from conformance.harness.device import Device
+from conformance.ops.formats.inputs import SCHEMES, with_dtypes
+from conformance.ops.judge import judge, judge_speed
+from conformance.ops.moe import inputs
+from conformance.oracle.draw import Draw
+from conformance.oracle.grids import BF16, FLOATS, FP16, NARROW, grid, pairwise
+from conformance.oracle.sizes import TOKENS
+
+#: Without the two that differ from another only in their scales.
+FORMATS = ["float", "int8", "fp8-blocks", "int4-zeros", "mxfp4", "nvfp4"]
+GPT_OSS = {"gate": "gpt-oss", "bias": "both"}
+COMBINED = pairwise(
+    scheme=["float", *SCHEMES],
+    gate=["silu", "gelu", "relu2", "limit", "gpt-oss"],
+    dtype=NARROW,
+    bias=["none", "both"],
+    weight_input=[False, True],
+    routing=["even", "remote"],
+    tokens=[1, 19],
+    hidden=[128, 256],
+)
+#: Whole, or one rank's share of the width. Two experts stand for the model's many.
+MODELS: list[Row] = [
+    {"hidden": 2048, "width": 768},  # Qwen3 30B
+    {"hidden": 4096, "width": 176},  # GLM-4.5 Air over 8 ranks
+    {"hidden": 2688, "width": 232, "gate": "relu2"},  # Nemotron 3 Nano over 8
+    {"hidden": 2880, "width": 360} | GPT_OSS,  # Over 8
+    {"hidden": 2880, "width": 1440, "scheme": "mxfp4"} | GPT_OSS,  # Over 2
+    {"hidden": 7168, "width": 256, "scheme": "fp8-blocks"},  # DeepSeek V3 over 8
+    {"hidden": 7168, "width": 256, "scheme": "int4", "group": 32},  # Kimi K2 over 8
+    {"hidden": 4096, "width": 192, "scheme": "int8"},  # Qwen3 235B over 8
+    {"hidden": 2688, "width": 464, "scheme": "nvfp4", "gate": "relu2"},  # Nemotron 3 Nano over 4
+]
+WHOLE_MODELS: list[Row] = [
+    {"hidden": 7168, "width": 2048, "scheme": "fp8-blocks"},  # DeepSeek V3
+    {"hidden": 7168, "width": 3072, "scheme": "mxfp4", "gate": "limit"},  # DeepSeek V4
+    {"hidden": 4096, "width": 14336},  # Mixtral
+    {"hidden": 5120, "width": 8192, "weight_input": True},  # Llama 4
+]
+
+
+def quantized(rows: Iterable[Row], *marks: Any, **settings: Any) -> Group:
+    return cases(map(with_dtypes, rows), *marks, **settings)
+
+
+@rule("precision.bound", "experts")
+@cases(grid(dtype=FLOATS, gate=list(inputs.GATES), tokens=33), smoke=1)
+@cases(grid(dtype=FLOATS, bias=["in", "out"], routing="remote", tokens=33))
+@cases(grid(dtype=FLOATS, gate=["silu", "gelu"], terms=1, top_k=1, tokens=64))
+@cases(grid(dtype=BF16, weight_input=True, bias=["none", "both"], tokens=33))
+@quantized(grid(dtype=BF16, scheme=SCHEMES, tokens=64, hidden=256, width=256), smoke=1)
+@quantized(grid(dtype=BF16, scheme=SCHEMES[:4], recipe="codes", top_k=1, tokens=32))
+@quantized(grid(dtype=BF16, scheme="fp8", recipe="codes", top_k=1, tokens=32, top=448), markers.capability("e4m3-448"))
+@quantized(grid(dtype=BF16, scheme=["int4", "int4-zeros"], group=[32, 64, 256], hidden=256, width=256))
+@quantized(grid(dtype=BF16, scheme=["int8-blocks", "fp8-blocks"], hidden=320, width=192, tokens=32))
+@quantized(COMBINED)
+def test_experts(device: Device, draw: Draw, dtype: torch.dtype, **shape: Any) -> None:
+    judge(device, inputs.experts(draw, dtype, **shape))
+
+
+@rule("precision.bound", "experts")
+@cases(grid(dtype=BF16, routing="same", tokens=[1, 2, 15, 16, 17, 32, 33, 64, 65, 128, 129, 257, 1025], width=32))
+@cases(grid(dtype=BF16, experts=[1, 8], top_k=1) + grid(dtype=BF16, experts=8, top_k=[3, 4, 6, 8]))
+@cases(grid(dtype=BF16, experts=32, top_k=[10, 16, 22], width=32, routing=["even", "remote"]))
+@cases(grid(dtype=BF16, experts=[60, 129, 257], tokens=130, top_k=4, hidden=64, width=32))
+@cases(grid(dtype=BF16, experts=896, top_k=16, tokens=[1, 251], hidden=64, width=32))
+@cases(grid(dtype=BF16, experts=512, top_k=10, tokens=4099, hidden=64, width=32, routing="few"))
+@cases(grid(dtype=BF16, experts=256, top_k=8, tokens=8195, hidden=32, width=32, routing="remote"))
+@cases(grid(dtype=BF16, tokens=TOKENS, hidden=32, width=16))
+@cases(grid(dtype=BF16, tokens=32771, hidden=32, width=32, weight_input=True))
+@cases(grid(dtype=BF16, tokens=32771, hidden=32, width=32, routing="remote", **GPT_OSS))
+@quantized(grid(dtype=BF16, scheme=FORMATS, routing="all-remote", bias="both"))
+@quantized(grid(dtype=BF16, scheme=FORMATS[1:], tokens=2051, routing="same", top_k=1))
+@quantized(grid(dtype=BF16, scheme=FORMATS[1:], experts=288, top_k=8, tokens=4))
+def test_experts_routing(device: Device, draw: Draw, dtype: torch.dtype, **shape: Any) -> None:
+    judge(device, inputs.experts(draw, dtype, **shape))
+
+
+@rule("precision.bound", "experts")
+@cases(grid(dtype=BF16, tokens=64, hidden=[8, 24, 72, 100, 136, 264], width=32))
+@cases(grid(dtype=BF16, tokens=32, width=[1, 8, 24, 72, 100, 136, 264, 520]))
+@cases(grid(dtype=BF16, experts=1, top_k=1, tokens=251, hidden=7168, width=32, terms=29))
+@cases(grid(dtype=BF16, experts=1, top_k=1, tokens=56, hidden=256, width=14336, terms=1))
+@cases(grid(dtype=NARROW, recipe="swamp", experts=1, top_k=1, tokens=2, hidden=16384, width=8))
+@cases(grid(dtype=NARROW, recipe="swamp", experts=1, top_k=1, tokens=2, hidden=8, width=16384))
+@quantized({"dtype": BF16, "experts": 2} | model for model in MODELS)
+@quantized(grid(dtype=BF16, experts=1, top_k=1, **WHOLE_MODELS[0]))
+@quantized(({"dtype": BF16, "experts": 2} | model for model in WHOLE_MODELS), markers.memory(2 * markers.GiB), depth="full")
+def test_experts_sizes(device: Device, draw: Draw, dtype: torch.dtype, **shape: Any) -> None:
+    judge(device, inputs.experts(draw, dtype, **shape))
+
+
+@rule("precision.bound", "experts")
+@cases(grid(dtype=BF16, hidden=2048, width=640), markers.reserves(7 * markers.GiB))
+@quantized(grid(dtype=BF16, scheme=["fp8-blocks", "mxfp4"], hidden=2048, width=1280), markers.reserves(7 * markers.GiB))
+def test_experts_past_32_bits(device: Device, draw: Draw, dtype: torch.dtype, **shape: Any) -> None:
+    """Two of 896 experts are live. `w_in` has over 2^31 elements; with codes it has over 2^32, and `w_out` 2^31."""
+    judge(device, inputs.among(inputs.experts(draw, dtype, experts=2, tokens=4, **shape), 896))
+
+
+@rule("range.serving", "experts")
+@cases(grid(dtype=FLOATS, recipe="large", gate=["silu", "gelu", "relu2", "gpt-oss"]))
+@quantized(grid(dtype=NARROW, recipe="large", scheme=FORMATS[1:]))
+def test_experts_range(device: Device, draw: Draw, dtype: torch.dtype, **shape: Any) -> None:
+    judge(device, inputs.experts(draw, dtype, **shape), "range.serving")
+
+
+@rule("range.float32", "experts")
+@cases({"dtype": dtype, "recipe": "extreme"} for dtype in FLOATS if dtype != FP16)
+def test_experts_extremes(device: Device, draw: Draw, dtype: torch.dtype, **shape: Any) -> None:
+    judge(device, inputs.experts(draw, dtype, **shape), "range.float32")
+
+
+@rule("edges.nan-row", "experts")
+@quantized(grid(dtype=BF16, scheme=FORMATS, tokens=24, padding=7, routing="remote"))
+def test_experts_padded(device: Device, draw: Draw, dtype: torch.dtype, **shape: Any) -> None:
+    judge(device, inputs.experts(draw, dtype, **shape), "edges.nan-row")
+
+
+@rule("precision.bound", "experts")
+@cases(grid(dtype=BF16, tokens=16, experts=8, hidden=512, width=256))
+def test_speed_experts(device: Device, draw: Draw, dtype: torch.dtype, **shape: Any) -> None:
+    judge_speed(device, inputs.experts(draw, dtype, **shape))
