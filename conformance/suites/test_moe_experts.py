@@ -1,21 +1,21 @@
 """`experts`, in 16 bits and in every quantized format."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import torch
 
 import markers
-from conformance.harness.catalogue import Group, Row, cases, rule
+from conformance.harness.catalogue import Row, cases, rule
 from conformance.harness.device import Device
-from conformance.ops.formats.inputs import SCHEMES, with_dtypes
+from conformance.ops.formats.inputs import SCHEMES
 from conformance.ops.judge import judge, judge_speed
 from conformance.ops.moe import inputs
 from conformance.oracle.draw import Draw
 from conformance.oracle.grids import BF16, FLOATS, FP16, NARROW, grid, pairwise
 from conformance.oracle.sizes import TOKENS
+from conformance.suites.schemes import quantized
 
-#: Without the two that differ from another only in their scales.
+#: One scheme of each format.
 FORMATS = ["float", "int8", "fp8-blocks", "int4-zeros", "mxfp4", "nvfp4"]
 GPT_OSS = {"gate": "gpt-oss", "bias": "both"}
 COMBINED = pairwise(
@@ -46,10 +46,8 @@ WHOLE_MODELS: list[Row] = [
     {"hidden": 4096, "width": 14336},  # Mixtral
     {"hidden": 5120, "width": 8192, "weight_input": True},  # Llama 4
 ]
-
-
-def quantized(rows: Iterable[Row], *marks: Any, **settings: Any) -> Group:
-    return cases(map(with_dtypes, rows), *marks, **settings)
+#: The results of the first product have over 2^31 elements.
+LONG_AND_WIDE = {"dtype": BF16, "tokens": 32771, "experts": 64, "top_k": 8, "hidden": 128, "width": 4608}
 
 
 @rule("precision.bound", "experts")
@@ -62,6 +60,9 @@ def quantized(rows: Iterable[Row], *marks: Any, **settings: Any) -> Group:
 @quantized(grid(dtype=BF16, scheme="fp8", recipe="codes", top_k=1, tokens=32, top=448), markers.capability("e4m3-448"))
 @quantized(grid(dtype=BF16, scheme=["int4", "int4-zeros"], group=[32, 64, 256], hidden=256, width=256))
 @quantized(grid(dtype=BF16, scheme=["int8-blocks", "fp8-blocks"], hidden=320, width=192, tokens=32))
+@cases(grid(dtype=BF16, scheme=["fp8", "fp8-blocks"], recipe=["owned", "codes"], fp8=torch.float8_e4m3fnuz, hidden=256))
+@quantized(grid(dtype=BF16, scheme=SCHEMES, recipe="uneven", hidden=384, width=256, terms=3))
+@quantized(grid(dtype=BF16, scheme=["float", *SCHEMES], recipe="positive", tokens=2))
 @quantized(COMBINED)
 def test_experts(device: Device, draw: Draw, dtype: torch.dtype, **shape: Any) -> None:
     judge(device, inputs.experts(draw, dtype, **shape))
@@ -94,7 +95,8 @@ def test_experts_routing(device: Device, draw: Draw, dtype: torch.dtype, **shape
 @cases(grid(dtype=NARROW, recipe="swamp", experts=1, top_k=1, tokens=2, hidden=8, width=16384))
 @quantized({"dtype": BF16, "experts": 2} | model for model in MODELS)
 @quantized(grid(dtype=BF16, experts=1, top_k=1, **WHOLE_MODELS[0]))
-@quantized(({"dtype": BF16, "experts": 2} | model for model in WHOLE_MODELS), markers.memory(2 * markers.GiB), depth="full")
+@quantized(({"dtype": BF16, "experts": 2} | model for model in WHOLE_MODELS), markers.memory(markers.GiB), depth="full")
+@cases([LONG_AND_WIDE], markers.reserves(8 * markers.GiB), depth="full")
 def test_experts_sizes(device: Device, draw: Draw, dtype: torch.dtype, **shape: Any) -> None:
     judge(device, inputs.experts(draw, dtype, **shape))
 

@@ -48,6 +48,7 @@ COMBINED = pairwise(
 @cases(grid(dtype=[BF16, FP32], scoring=SCORINGS, bias=["negative", "high"], groups=(8, 3)))
 @cases({"dtype": dtype, "tokens": 67} | model for model in MODELS for dtype in (BF16, FP32))
 @cases({"dtype": BF16, "tokens": 1} | model for model in MODELS)
+@cases(grid(dtype=BF16, experts=256, top_k=8, bias=["none", "small"], groups=[(2, 1), (16, 5), (32, 8)]))
 @cases(COMBINED)
 @cases(grid(dtype=FLOATS, recipe=["close", "ties", "peaked"], scoring=SCORINGS[:2], renormalize=True))
 @cases(grid(dtype=BF16, recipe=["close", "ties", "peaked"], scoring=SCORINGS, groups=(8, 3)))

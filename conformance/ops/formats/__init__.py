@@ -26,7 +26,9 @@ def dequant_linear(
         product = Product(weight, torch.zeros(len(wide), dtype=torch.int64), columns[:, None])
 
         def bound(is_must: bool) -> Tensor:
-            return product.error(wide, torch.zeros(()), Level(x.dtype, is_must), quantizes_exactly(wide) if is_must else None)
+            return product.error(
+                wide, torch.zeros(()), Level(x.dtype, is_must), quantizes_exactly(wide) if is_must else None
+            )
 
         should = bound(False)
         return Part((rows,), product.of(wide), should, lambda: bound(True) - should)

@@ -100,6 +100,15 @@ def with_every_code(draw: Draw, weight: Weight, top: float = E4M3_COMMON) -> Wei
     return weight
 
 
+def positive(weight: Weight) -> Weight:
+    """With no value below zero, so that no terms cancel."""
+    if weight.format == "int4":
+        return replace(weight, codes=weight.codes | 8, zeros=None if weight.zeros is None else weight.zeros & 7)
+    if weight.codes.dtype == torch.uint8:
+        return replace(weight, codes=weight.codes & 7)
+    return replace(weight, codes=weight.codes.float().abs().to(weight.codes.dtype))
+
+
 def keep_only(weight: Weight, keep: Tensor) -> None:
     """Make every value zero, in place, but where the `[N,K]` mask is True."""
     codes = bits(weight.codes)
@@ -129,6 +138,11 @@ def few_terms(draw: Draw, count: int, depth: int, stride: int, is_exact: bool) -
     channels = firsts[:, None] + torch.arange(0, depth, stride)
     values = draw.signed(channels.shape, FP32, 1, 1 if is_exact else 2) * 2.0 ** (draw.integers([count, 1], 4) - 1)
     return torch.zeros(count, channels.shape[1] * stride).scatter_(1, channels, values)[:, :depth].contiguous()
+
+
+def uneven(x: Tensor) -> Tensor:
+    """Neighbouring groups of channels differ in size, and so in the scale that a quantizer gives them."""
+    return x * 2.0 ** -(torch.arange(x.shape[1]) // BLOCK % 3)
 
 
 def with_every_scale(draw: Draw, weight: Weight, octaves: int, top: float) -> Weight:
@@ -164,13 +178,14 @@ def linear(
     x = few_terms(draw, count, k, stride, is_exact=recipe != "normal")
     size = {"positive": 4 / k**0.5, "tiny": 64.0, "large": 2.0**-4, "extreme": 2.0**-12}.get(recipe, 1.0)
     matrix = weight(draw, dtype, scheme, (1, n, k), size, group, fp8, is_short=recipe != "normal")
-    if recipe == "owned":
+    if recipe == "normal":
+        x = uneven(x)
+    elif recipe == "owned":
         # Together the rows have every channel, and each output has few of a row's.
         share = min(n, math.ceil(k / stride / terms))
         keep_only(matrix, congruent(torch.arange(n), torch.arange(k) // stride, share))
     elif recipe == "positive":
-        x = x.abs() / 16
-        matrix.codes.bitwise_and_(7)
+        x, matrix = x.abs() / 16, positive(matrix)
     elif recipe == "scales":
         matrix = with_every_scale(draw, matrix, 10 if dtype == FP16 else 40, top)
     elif recipe == "tiny":

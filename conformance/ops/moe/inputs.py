@@ -17,6 +17,8 @@ from conformance.oracle.tensors import Sparse
 
 #: By name, the mean of a router's bias. One below -1 makes every rank negative, and DeepSeek's are near 8.
 BIASES = {"small": 0.0, "negative": -1.25, "high": 8.0}
+#: By name, the biases that experts have.
+BIASED = {"none": [], "in": ["b_in"], "out": ["b_out"], "both": ["b_in", "b_out"]}
 #: By name, the options of an expert's activation.
 GATES: dict[str, dict[str, Any]] = {
     "silu": {},
@@ -48,7 +50,7 @@ def logits(draw: Draw, dtype: torch.dtype, recipe: str, tokens: int, experts: in
     elif recipe == "high":
         z = z * (1 if scoring == "softmax" else 8) + 100
     elif recipe == "low":
-        z -= 120 if scoring == "softmax" else 6
+        z -= 120 if scoring == "softmax" else 14
     elif recipe == "large":
         z *= 9.9e3 / z.abs().max()
     elif recipe == "extreme":
@@ -137,6 +139,17 @@ def swamped(weight: Weight) -> Weight:
     return Weight(values.to(weight.codes.dtype))
 
 
+def format_options(first: Weight, second: Weight) -> dict[str, Any]:
+    options: dict[str, Any] = {}
+    if first.format:
+        options |= {"format": first.format, "s_in": first.scales, "s_out": second.scales}
+    if first.zeros is not None:
+        options["zeros"] = first.zeros, second.zeros
+    if first.global_scales is not None:
+        options["global_scales"] = first.global_scales, second.global_scales
+    return options
+
+
 def experts(
     draw: Draw,
     dtype: torch.dtype,
@@ -159,15 +172,14 @@ def experts(
     other: bool = False,
 ) -> Call:
     """A token has `terms` nonzero channels. The last `padding` tokens are NaN, and every other one has no expert."""
-    check_recipe(recipe, "owned", "codes", "swamp", "large", "extreme")
-    check_recipe(bias, "none", "in", "out", "both")
+    check_recipe(recipe, "owned", "uneven", "codes", "positive", "swamp", "large", "extreme")
     top_k, distinct = 1 if weight_input else top_k, min(tokens, PERIOD)
-    terms = 1 if recipe == "codes" else terms
+    terms = {"codes": 1, "positive": hidden, "swamp": hidden}.get(recipe, terms)
     # At most four of a token's experts feed one output.
     spacing = math.ceil(top_k / 4)
     period = min(hidden, math.ceil(width * spacing / hidden))
-    stride = 1 if recipe == "swamp" else period * math.ceil(hidden / terms / period)
-    x = formats.few_terms(draw, distinct, hidden, stride, is_exact=scheme != "float")
+    stride = 1 if terms == hidden else period * math.ceil(hidden / terms / period)
+    x = formats.few_terms(draw, distinct, hidden, stride, is_exact=scheme != "float" and recipe != "uneven")
 
     boost = {"large": 2.0**10, "extreme": 2.0**40}.get(recipe, 1.0)
     size = terms**-0.5 * 1.5 / boost
@@ -177,10 +189,14 @@ def experts(
     rows = width if gate == "relu2" else 2 * width
     first = formats.weight(draw, dtype, scheme, (experts, rows, hidden), size, group, fp8)
     second = formats.weight(draw, dtype, scheme, (experts, hidden, width), 0.75, group, fp8)
-    if recipe == "codes":
+    if recipe == "uneven":
+        x = formats.uneven(x)
+    elif recipe == "codes":
         first, second = (formats.with_every_code(draw, weight, top) for weight in (first, second))
     if recipe == "swamp":
         x, first, second = draw.uniform(x.shape, FP32, 0.5, 1), swamped(first), swamped(second)
+    elif recipe == "positive":
+        x, first, second = x.abs() / 16, formats.positive(first), formats.positive(second)
     else:
         thin_out(first, second, period, spacing)
 
@@ -192,21 +208,16 @@ def experts(
     x[tokens - padding :] = weights[tokens - padding :] = math.nan
     ids[tokens - padding :: 2], weights[tokens - padding :: 2] = -1, 0.0
 
-    kwargs = dict(GATES[gate])
+    kwargs = GATES[gate] | format_options(first, second)
     if other:
         kwargs |= {name: value / 2 for name, value in kwargs.items() if isinstance(value, float)}
-    if bias in ("in", "both"):
-        kwargs["b_in"] = draw.signed((experts, rows), dtype)
-    if bias in ("out", "both"):
-        kwargs["b_out"] = draw.signed((experts, hidden), dtype)
+    for name in BIASED[bias]:
+        kwargs[name] = draw.signed((experts, rows if name == "b_in" else hidden), dtype)
+        if weight_input:
+            # An adapter may give an id of -1 to the first expert with an input of zeros, which must then add nothing.
+            kwargs[name][0] = 0
     if weight_input:
         kwargs["weight_input"] = True
-    if first.format:
-        kwargs |= {"format": first.format, "s_in": first.scales, "s_out": second.scales}
-    if first.zeros is not None:
-        kwargs["zeros"] = first.zeros, second.zeros
-    if first.global_scales is not None:
-        kwargs["global_scales"] = first.global_scales, second.global_scales
     return Call("experts", {"x": x, "w_in": first.codes, "w_out": second.codes, "weights": weights, "ids": ids}, kwargs)
 
 

@@ -44,14 +44,18 @@ class Activation:
         if self.name == "relu2":
             return self.of_gate(hidden + hidden_error) * (1 + c) - self.of_gate(hidden) + tiny
         (gate, up), (gate_error, up_error) = hidden.chunk(2, -1), hidden_error.chunk(2, -1)
-        # The error of exp, and the rounding of alpha and of its product, act as an error of the gate.
-        gate_error = gate_error + gate.abs() * (8 * U32 + (2 * c if self.alpha != 1 else 0))
+        # An error in the sigmoid's argument acts as one of the gate, which the gate outside the sigmoid lacks.
+        argument, cancelled = 8 * U32, 4 * U32
+        if self.alpha != 1:
+            argument += 2 * c
+        if self.name == "gelu_tanh" and level.is_must:
+            argument, cancelled = argument + 3 * c, c / 2
+        gate_error = gate_error + argument * gate.abs()
         low, high, gated = gate - gate_error, gate + gate_error, self.of_gate(gate)
         dip = low.clamp(min=GELU_DIP if self.name == "gelu_tanh" else SILU_DIP / self.alpha).minimum(high)
         moved = (self.of_gate(torch.stack([low, high, dip])) - gated).abs_().amax(0)
-        # A sigmoid may be subnormal, or come from 1 + tanh, which cancels. GELU may round that sum and its argument.
-        cancelled = 2 * c if self.name == "gelu_tanh" and level.is_must else 4 * U32
-        moved += (cancelled + tiny) * gate.abs() + tiny
+        # A sigmoid may be subnormal, or come from 1 + tanh, which cancels.
+        moved += argument * (gated.abs() + moved) + (cancelled + tiny) * gate.abs() + tiny
         factor = (up.clamp(-self.limit, self.limit) + self.beta).abs()
         largest = (gated.abs() + moved) * (factor + up_error)
         # exp, its sum with 1, the reciprocal, the sum with beta and two products are rounded.
