@@ -1,7 +1,102 @@
 """Latent and sparse attention, and its indexer."""
 
+import math
+
+import torch
+from torch import Tensor
+
+from backends.kernels.attention import alike
 from backends.kernels.common import Kernels
+
+#: Elements of the keys that sparse attention gathers at a time.
+GATHERED = 1 << 22
+
+
+def attend_latent(q: Tensor, keys: Tensor, visible: Tensor | None, scale: float, value_size: int) -> Tensor:
+    """q `[N,Q,H,D]` over keys `[N,K,D]`. `visible` broadcasts to `[N,Q,H,K]`."""
+    keys = keys.float()
+    scores = ((q.flatten(1, 2).float() * scale) @ keys.mT).unflatten(1, q.shape[1:3])
+    if visible is None:
+        weights = scores.softmax(-1)
+    else:
+        # The second mask gives zeros to a query that sees no key.
+        weights = scores.masked_fill(~visible, -math.inf).softmax(-1).masked_fill(~visible, 0.0)
+    return (weights.flatten(1, 2) @ keys[..., :value_size]).unflatten(1, q.shape[1:3]).to(q.dtype)
+
+
+def keys_of(cache: Tensor, block_table: Tensor, length: int) -> Tensor:
+    """The first `length` keys of each sequence, `[N,length,D]`."""
+    blocks = block_table[:, : -(-length // cache.shape[1])]
+    return cache.index_select(0, blocks.flatten()).reshape(len(blocks), -1, cache.shape[2])[:, :length]
+
+
+def attend_all(q: Tensor, cache: Tensor, block_table: Tensor, length: int, scale: float, value_size: int) -> Tensor:
+    """The queries `[N,Q,H,D]` of sequences of one length."""
+    queries, visible = q.shape[1], None
+    if queries > 1:
+        position = torch.arange(length - queries, length, device=q.device)
+        visible = torch.arange(length, device=q.device) <= position[:, None, None]
+    return attend_latent(q, keys_of(cache, block_table, length), visible, scale, value_size)
+
+
+def attend_chosen(
+    q: Tensor, cache: Tensor, block_table: Tensor, length: int, indices: Tensor, scale: float, value_size: int
+) -> Tensor:
+    """The same, where each query sees only its `indices` `[N,Q,n]`."""
+    position = torch.arange(length - q.shape[1], length, device=q.device)
+    visible = (indices >= 0) & (indices <= position[:, None])
+    # A hidden entry reads the first key, which is live, and so no NaN comes in from an unused slot.
+    chosen, size = indices.masked_fill(~visible, 0).long().flatten(1), cache.shape[1]
+    blocks = block_table.gather(1, chosen // size).long()
+    by_query = [t.reshape(-1, indices.shape[2]) for t in (blocks, chosen % size, visible)]
+    step = max(1, GATHERED // (indices.shape[2] * cache.shape[2]))
+    pieces = zip(*(t.split(step) for t in (q.flatten(0, 1), *by_query)), strict=True)
+    results = [
+        attend_latent(rows[:, None], cache[block, offset], seen[:, None, None], scale, value_size)
+        for rows, block, offset, seen in pieces
+    ]
+    return torch.cat(results)
 
 
 class LatentKernels(Kernels):
-    pass
+    def latent_attention(
+        self,
+        q: Tensor,
+        cache: Tensor,
+        block_table: Tensor,
+        seq_lens: Tensor,
+        *,
+        scale: float,
+        value_size: int,
+        cu_seqlens_q: Tensor | None = None,
+        indices: Tensor | None = None,
+    ) -> Tensor:
+        self.ran("gather, matmul and softmax, one call per length", fused=False)
+        out = torch.zeros((*q.shape[:2], value_size), dtype=q.dtype, device=q.device)
+        totals = torch.arange(len(q) + 1) if cu_seqlens_q is None else cu_seqlens_q.cpu()
+        counts = list(zip(totals.diff().tolist(), seq_lens.tolist(), strict=True))
+        for (queries, length), members in alike(counts).items():
+            if not (queries and length):
+                continue
+            tokens = (totals[members, None] + torch.arange(queries)).flatten().to(q.device)
+            table = block_table.index_select(0, torch.tensor(members).to(q.device))
+            rows = q.index_select(0, tokens).unflatten(0, (-1, queries))
+            if indices is None:
+                result = attend_all(rows, cache, table, length, scale, value_size)
+            else:
+                chosen = indices.index_select(0, tokens).unflatten(0, (-1, queries))
+                result = attend_chosen(rows, cache, table, length, chosen, scale, value_size)
+            out.index_copy_(0, tokens, result.flatten(0, 1))
+        return out
+
+    def index_scores(self, q: Tensor, weights: Tensor, cache: Tensor, block_table: Tensor, seq_lens: Tensor) -> Tensor:
+        self.ran("gather and matmul, one call per length", fused=False)
+        out = torch.zeros((len(q), block_table.shape[1] * cache.shape[1]), dtype=torch.float32, device=q.device)
+        for length, members in alike(seq_lens.tolist()).items():
+            if length:
+                rows = torch.tensor(members).to(q.device)
+                keys = keys_of(cache, block_table.index_select(0, rows), length)
+                scores = (q.index_select(0, rows).float() @ keys.float().mT).relu()
+                summed = (weights.index_select(0, rows)[:, None] @ scores)[:, 0]
+                out.index_copy_(0, rows, torch.nn.functional.pad(summed, (0, out.shape[1] - length)))
+        return out
