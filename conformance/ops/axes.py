@@ -25,6 +25,9 @@ def having(call: Call, role: type[Role]) -> dict[str, Role]:
 def dimensions(call: Call, name: str) -> list[list[str]]:
     """For each dimension of an argument, the axes that it is the product of. Leading ones are L0, L1 and so on."""
     rank, axes = len(call[name].shape), call.op.arguments[name].axes
+    for other, totals in call.op.arguments.items():
+        if isinstance(totals, Totals) and other not in call.tensors:  # Then each sequence has one row.
+            axes = [totals.axes[0] if axis == totals.of else axis for axis in axes]
     if axes[0] == "...":
         axes = [*(f"L{number}" for number in range(rank - len(axes) + 1)), *axes[1:]]
     # A mask may lack the first ones.

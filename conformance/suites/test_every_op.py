@@ -50,7 +50,7 @@ def each_option_briefly(op: Op) -> Iterator[Row]:
 
 
 def each_float(op: Op) -> Iterator[Row]:
-    return (row for row in op.dtypes if row["dtype"].is_floating_point)
+    return (row for row in op.dtypes if "dtype" in row and row["dtype"].is_floating_point)
 
 
 def each_narrow_result(op: Op) -> Iterator[Row]:
