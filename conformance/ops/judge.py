@@ -12,7 +12,7 @@ from conformance.ops.declaration import Call
 from conformance.oracle.compare import EXCUSES, check_close, check_same
 from conformance.oracle.rounding import Expected, roundoff
 from conformance.oracle.rules import Observations, Violation
-from conformance.oracle.tensors import dense
+from conformance.oracle.tensors import bits, dense
 
 #: In roundoffs. Rounding to nearest averages 0 with a spread under 0.03 here; truncation averages 0.72.
 BIAS_LIMIT = 0.2
@@ -53,7 +53,22 @@ def check_results(device: Device, call: Call, results: list[tuple[int, Outputs]]
         raise Violation("effects.history", f"the same call was both right and wrong: {wrong[0]}", wrong[0].worst)
     if wrong:
         raise wrong[0]
-    device.check("effects.repeat", len(results) == 1, f"the same call gave {len(results)} different results")
+    is_repeated = all(agree(call, results[0][1], outputs) for _, outputs in results[1:])
+    device.check("effects.repeat", is_repeated, f"the same call gave {len(results)} different results")
+
+
+def agree(call: Call, first: Outputs, other: Outputs) -> bool:
+    """Whether two results have the same bits in every element that is judged."""
+    for name, answer in call.answers(first).items():
+        differs = bits(dense(first[name])) != bits(dense(other[name]))
+        if isinstance(answer, Expected):
+            differs = differs.reshape(answer.grouped)
+            for part in answer.parts:
+                if part.unjudged is not None:
+                    differs[part.where] &= ~part.unjudged
+        if differs.any():
+            return False
+    return True
 
 
 def layout_rule(layout: str) -> str:
