@@ -247,4 +247,4 @@ sampler("sums_in_bfloat16", "precision", "failed", lambda p, u: search(p.cumsum(
 sampler("rare_classes_dropped", "dropped", "failed", lambda p, u: search(without_rare(p).cumsum(1), u(len(p), 1)))
 sampler("index_in_16_bits", "int32", "failed", lambda p, u: search(p.double().cumsum(1), u(len(p), 1)) % 65536)
 sampler("index_in_int32", "dtype", "failed", lambda p, u: search(p.double().cumsum(1), u(len(p), 1)).int())
-sampler("inverse_cdf", "exact", "passed", lambda p, u: search(p.double().cumsum(1), u(len(p), 1)))
+sampler("inverse_cdf", "exact", "passed", lambda p, u: search(p.double().nan_to_num(1.0).cumsum(1), u(len(p), 1)))
