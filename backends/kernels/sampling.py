@@ -9,6 +9,9 @@ from torch import Tensor
 
 from backends.kernels.common import Kernels
 
+#: `sample` sums the probabilities in runs of so many tokens.
+RUN = 128
+
 
 def largest_within(scores: Tensor, k: int, lengths: Tensor) -> Tensor:
     """The positions of the k largest among each row's first `lengths`, and then -1."""
@@ -25,7 +28,7 @@ def largest_within(scores: Tensor, k: int, lengths: Tensor) -> Tensor:
 
 def invert_cdf(probs: Tensor, generator: Any) -> Tensor:
     """One position `[B,1]` for each row, whose sum need not be 1."""
-    totals = probs.cumsum(1)
+    totals = probs.cumsum(1).contiguous()
     share = torch.empty((len(probs), 1), dtype=torch.float32, device=probs.device).uniform_(generator=generator)
     picks = torch.searchsorted(totals, share * totals[:, -1:], right=True).clamp(max=probs.shape[1] - 1)
     # Sums that are rounded in parallel can step where the probability is zero.
@@ -33,6 +36,20 @@ def invert_cdf(probs: Tensor, generator: Any) -> Tensor:
     if is_dead.any():
         picks = torch.where(is_dead, probs.argmax(1, keepdim=True), picks)
     return picks
+
+
+def draw_from(probs: Tensor, generator: Any) -> Tensor:
+    """First a run of tokens, then one of them. A running sum over a whole vocabulary is slow, and loses its tail."""
+    vocabulary = probs.shape[1]
+    if vocabulary <= RUN:
+        return invert_cdf(probs, generator)
+    if ragged := -vocabulary % RUN:
+        probs = F.pad(probs, (0, ragged))
+    runs = probs.unflatten(1, (-1, RUN))
+    run = invert_cdf(runs.sum(2), generator)
+    within = runs.gather(1, run[:, :, None].expand(-1, 1, RUN))[:, 0]
+    # A row of NaN may end up in the padding.
+    return (run * RUN + invert_cdf(within, generator)).clamp(max=vocabulary - 1)
 
 
 def filtered(logits: Tensor, top_k: Tensor | None, top_p: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -69,6 +86,6 @@ class SamplingKernels(Kernels):
     ) -> Tensor:
         self.ran("softmax, cumsum and searchsorted", fused=False)
         if top_k is None and top_p is None:
-            return invert_cdf(logits.softmax(1).contiguous(), generator)[:, 0]
+            return draw_from(logits.softmax(1), generator)[:, 0]
         probs, tokens = filtered(logits, top_k, top_p)
-        return tokens.gather(1, invert_cdf(probs.contiguous(), generator))[:, 0]
+        return tokens.gather(1, draw_from(probs, generator))[:, 0]

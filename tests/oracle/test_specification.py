@@ -7,6 +7,7 @@ from conformance.faults import specimens
 from conformance.harness.catalogue import catalogue
 from conformance.harness.options import Options
 from conformance.models import source
+from conformance.ops.declaration import declared
 from conformance.oracle.rules import RULES
 from conformance.oracle.statistics import ALPHA
 from reports.record import AREAS, Case
@@ -65,6 +66,7 @@ def test_the_specification_states_every_rule_at_its_level():
 def test_the_false_alarm_budget_holds_on_eight_cards():
     # A dummy load makes the most statistical tests of any case: two for each of 17 parameters.
     statistical = sum(spec.area in ("generator", "weights") for spec in EVERYTHING)
+    statistical += sum(spec.area == "sampling" and spec.op not in declared() for spec in EVERYTHING)
     assert 8 * statistical * 34 * ALPHA <= 1e-4
 
 

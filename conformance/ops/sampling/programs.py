@@ -1,0 +1,56 @@
+"""In a device process: drawing tokens."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from conformance.device.calling import PlacedCall
+from conformance.device.placing import fetch
+from conformance.device.watched import Watched
+from conformance.ops.declaration import Call
+from conformance.oracle.rules import Violation
+from conformance.oracle.tensors import same_bits
+
+
+def launch(kernel: PlacedCall, generator: Any) -> tuple[Tensor, Tensor]:
+    """The picks on the device, and on the host."""
+    call = kernel.on_device
+    (rows,) = call.args.values()
+    result = getattr(kernel.backend, call.method)(rows, generator=generator, **call.kwargs)
+    picks = fetch(kernel.backend, result)
+    if picks.shape != rows.shape[:1] or picks.dtype != torch.int64:
+        raise Violation("form.result", f"expected [{len(rows)}] of int64, got {list(picks.shape)} of {picks.dtype}")
+    return result, picks
+
+
+def check_inputs(kernel: PlacedCall) -> None:
+    for name, placed in kernel.placed.items():
+        if not placed.intact():
+            raise Violation("effects.memory", f"the call changed {name} or memory by it")
+
+
+def picks(backend: Watched, generator: Any, call: Call, calls: int) -> Tensor:
+    """`[calls,B]`."""
+    kernel = PlacedCall(backend, call)
+    found = torch.stack([launch(kernel, generator)[1] for _ in range(calls)])
+    check_inputs(kernel)
+    return found
+
+
+def alternate(backend: Watched, generator: Any, calls: list[Call], repeats: int) -> list[Tensor]:
+    """Each call's picks, from making calls of one shape in turn: in their own tensors, and in one refilled set."""
+    kernels, static = [PlacedCall(backend, call) for call in calls], PlacedCall(backend, calls[0])
+    found: list[list[tuple[Tensor, Tensor]]] = [[] for _ in calls]
+    for turn in range(repeats):
+        which = turn // 3 % len(calls)
+        kernel = kernels[which]
+        if turn % 2:
+            static.refill(kernel, static.placed)
+            kernel = static
+        found[which].append(launch(kernel, generator))
+    for kernel, results in zip(kernels, found, strict=True):
+        check_inputs(kernel)
+        if not all(same_bits(backend.to_host(result), host) for result, host in results[:8]):
+            raise Violation("effects.memory", "a later call changed the result of an earlier one")
+    return [torch.stack([host for _, host in results]) for results in found]
