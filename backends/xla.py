@@ -116,3 +116,7 @@ class XlaBackend(Backend):
     def multinomial(self, probs: Tensor, *, generator: Any) -> Tensor:
         with self.drawing_from(generator):
             return super().multinomial(probs, generator=None)
+
+    def sample(self, logits: Tensor, *, generator: Any, **filters: Tensor | None) -> Tensor:
+        with self.drawing_from(generator):
+            return super().sample(logits, generator=None, **filters)

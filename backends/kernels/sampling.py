@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from backends.kernels.common import Kernels
+from backends.spec import Unsupported
 
 #: `sample` sums the probabilities in runs of so many tokens.
 RUN = 128
@@ -84,6 +85,8 @@ class SamplingKernels(Kernels):
     def sample(
         self, logits: Tensor, *, generator: Any, top_k: Tensor | None = None, top_p: Tensor | None = None
     ) -> Tensor:
+        if generator is not None and not isinstance(generator, torch.Generator):
+            raise Unsupported("plain torch ops cannot draw from this adapter's generator: override `sample`")
         self.ran("softmax, cumsum and searchsorted", fused=False)
         if top_k is None and top_p is None:
             return draw_from(logits.softmax(1), generator)[:, 0]

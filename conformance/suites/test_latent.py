@@ -40,7 +40,7 @@ COMBINED = pairwise(
     batch=["ragged", "drafts", "mixed"],
     block=[1, 16, 32, 128, 256],
     head=[V3, V4, SMALL_4],
-    chosen=[None, 50, 128],
+    chosen=[None, 100, 128],
     heads=[2, 5, 16],
 )
 BOTH_FORMS = ["ragged", "mixed"]
@@ -61,7 +61,8 @@ def make(draw: Draw, dtype: torch.dtype, batch: str, **shape: Any) -> Call:
 @cases(grid(dtype=BF16, batch="few-keys", recipe="terms", heads=[1, 8, 12, 24, 32, 48, 64, 96, 128]))
 @cases(grid(dtype=BF16, batch="few-keys", recipe="terms", heads=128, head=[V4, SMALL_4]))
 @cases(grid(dtype=BF16, batch="drafts", recipe="terms", heads=[24, 128], chosen=[None, 50]))
-@cases(grid(dtype=BF16, batch="many-drafts", recipe="terms", heads=128, block=16, head=SMALL_4))
+@cases(grid(dtype=BF16, batch="many-drafts", recipe="terms", heads=128, block=16, head=(96, 64)), reach="hardening")
+@cases(grid(dtype=BF16, batch="many-drafts", recipe="terms", heads=128, chosen=[None, 128]), depth="full")
 def test_attention(device: Device, draw: Draw, dtype: torch.dtype, batch: str, **shape: Any) -> None:
     judge(device, make(draw, dtype, batch, **shape))
 

@@ -20,12 +20,15 @@ QWEN, HUGE_K = 151936, 2**31 - 1
 #: The settings that the rows of a batch have in turn.
 FILTERS: dict[str, dict[str, Any]] = {
     "none": {},
-    "top-k": {"top_k": (3, 1, 2, 0, 7, 50, HUGE_K)},
-    "top-p": {"top_p": (0.3, 1e-8, 0.1, 1.0, 0.5, 0.7, 0.95)},
+    "top-k": {"top_k": (3, 2, 1, 0, 7, 50, HUGE_K)},
+    "top-p": {"top_p": (0.3, 0.1, 1e-8, 1.0, 0.5, 0.7, 0.95)},
     "both": {"top_k": (5, 0, 4, 1, 20, 0, 1000), "top_p": (0.5, 0.4, 1.0, 0.9, 0.8, 1.0, 0.6)},
     "usual": {"top_k": (20, 3, 64), "top_p": (0.8, 1.0, 0.95)},
     "two": {"top_k": (20, 4), "top_p": (0.5, 0.9)},
     "around-v": {"top_k": (6, 7, 8)},
+    "usual-k": {"top_k": (50, 64, 40)},
+    "k-256": {"top_k": (256,)},
+    "p-0": {"top_p": (0.0, 0.5, 0.0)},
     "large-k": {"top_k": (4096,)},
     "huge-k": {"top_k": (65536 + 5,)},
     "k-off": {"top_k": (0,), "top_p": (1.0,)},
@@ -48,7 +51,10 @@ def judge_draws(
 @cases(grid(filters=EACH_FILTER, vocabulary=67, rows=16411))
 @cases(grid(filters="around-v", vocabulary=[1, 2, 7], rows=4099))
 @cases(grid(filters=["none", "both"], recipe=["ties", "high", "low", "steep"], vocabulary=33, rows=4099))
-@cases(grid(filters=["none", "both"], recipe="rare", vocabulary=13, rows=65536 + 4099))
+@cases(grid(filters="usual-k", vocabulary=72, rows=16411))
+@cases(grid(filters="k-256", vocabulary=264, rows=4099))
+@cases(grid(filters="p-0", vocabulary=33, rows=1025), reach="hardening")
+@cases(grid(filters=["none", "k-off"], recipe="rare", vocabulary=13, rows=65536 + 4099))
 @cases(grid(filters="none", vocabulary=7, rows=131072 + 5))
 @cases(grid(filters=["none", "usual"], vocabulary=[1025, 4099], rows=1025, calls=2))
 @cases(grid(filters=["none", "usual"], vocabulary=[50257, VOCABULARY], rows=33, calls=6))
@@ -73,7 +79,7 @@ def test_sample_masked(device: Device, draw: Draw, filters: str, vocabulary: int
 
 
 @rule("random.distribution")
-@cases(grid(op="sample", vocabulary=QWEN, mass=0.95, draws=2048))
+@cases(grid(op="sample", vocabulary=QWEN, mass=[0.95, 0.5], draws=2048))
 @cases(grid(op=SAMPLERS, vocabulary=QWEN, mass=[0.95, 0.5], draws=4096), depth="full")
 def test_flat_tail(device: Device, draw: Draw, op: str, vocabulary: int, mass: float, draws: int) -> None:
     judge_draws(device, draw, inputs.heavy_token(vocabulary, mass), 8, draws // 8, op)

@@ -14,7 +14,7 @@ from conformance.ops.attention.scores import LOUD, RECIPES, Batch, places
 from conformance.ops.declaration import Call, check_recipe
 from conformance.oracle.draw import Draw
 from conformance.oracle.grids import FP32
-from conformance.oracle.tensors import Sparse
+from conformance.oracle.tensors import Sparse, bits
 
 #: The recipes whose keys serve as values too. Each of the others needs channels of its own for its values.
 KEYS_ALONE = ("normal", "peaked", "loud-q", "loud-k", "extreme-q", "extreme-k")
@@ -39,7 +39,8 @@ def folded(draw: Draw, recipe: str, batch: Batch, value_size: int) -> tuple[Tens
     # Channels that are neither take the next ones of k, which no query reads.
     source = torch.full([batch.head], width + SCORING)
     source[is_value], source[scoring] = torch.arange(width), width + torch.arange(SCORING)
-    rows = torch.cat([v, k[..., : SCORING + 1]], -1).gather(2, source.expand(batch.kv_shape))
+    joined = bits(torch.cat([v, k[..., : SCORING + 1]], -1)).numpy()
+    rows = torch.from_numpy(joined.take(source.numpy(), -1)).view(batch.dtype)  # Several times quicker than torch.
     return q, rows, torch.full([batch.head], STALE_VALUE).index_fill(0, scoring, 0.0), scale
 
 
@@ -180,10 +181,10 @@ def indexer(
     else:
         turn = min(heads, 16)
         q = draw.signed(q_shape, dtype) * ((torch.arange(heads)[:, None] + torch.arange(head)) % turn == 0)
-        channels = draw.integers((sum(keys), 3), head)
+        channels = draw.integers((sum(keys), 1 if recipe == "loud" else 3), head)
         rows = torch.zeros(k_shape, dtype=dtype).scatter_(1, channels, draw.signed(channels.shape, dtype))
-    if recipe == "loud":  # Products of up to 98,304.
-        q, rows = q * 4096, rows * 2
+    if recipe == "loud":  # Dot products of nearly 10^5, or of what float16 holds, since they are multiplied again.
+        q, rows = q * 4096, rows * (3.5 if dtype == torch.float16 else 6)
     elif recipe == "extreme":
         size = 2.0**14 if dtype == torch.float16 else 2.0**50
         q, rows = q * size, rows * size

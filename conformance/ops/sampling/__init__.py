@@ -1,7 +1,5 @@
 """Choosing tokens from logits. `sample` is judged by statistics, and so has no declaration."""
 
-from functools import partial
-
 from conformance.ops.declaration import Lengths, Op, Values
 from conformance.ops.sampling import choices, inputs
 

@@ -123,7 +123,7 @@ def ranked_logits(recipe: str, vocabulary: int, k: int, turn: int) -> Tensor:
     elif recipe == "steep":  # As at a temperature near 0.
         logits[2:] *= 1e4
     elif recipe == "rare":
-        logits[1:] -= 9
+        logits[1:] -= 8
     return logits + {"high": 1e4, "low": -1e4}.get(recipe, 0.0)
 
 
