@@ -135,7 +135,7 @@ setting("one_fewer_from_32", "shape", "top_k", lambda k: k - ((k >= 32) & (k < 1
 setting("of_0_is_greedy", "convention", "top_k", lambda k: k.clamp(min=1))
 setting("at_most_1024", "shape", "top_k", lambda k: k.clamp(max=1024))
 setting("in_16_bits", "int32", "top_k", lambda k: k % 65536)
-setting("of_1_is_0.99", "convention", "top_p", lambda p: p.clamp(max=0.99))
+setting("of_1_cuts_the_tail", "convention", "top_p", lambda p: p.clamp(max=0.99))
 
 #: From the probabilities that top-k leaves, from the best down, and `p` `[B,1]`: those that stay.
 Cut = Callable[[Tensor, Tensor], Tensor]

@@ -85,6 +85,8 @@ def top_k(
 ) -> Call:
     """`ragged` lengths are whole, about k, 0 or anything. `past` is what lies beyond them."""
     scores = SCORES[recipe](draw, (rows, width), FP32)
+    if recipe == "normal" and k >= 512:  # There is room among the largest for the end of every tile.
+        scores[:, edges(width - 1)] = scores.amax(1, keepdim=True)
     if recipe != "ties":
         scores = with_winners(scores)
     if lengths is None:
