@@ -1,7 +1,169 @@
 """Layers that carry a state from token to token."""
 
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from backends.kernels.attention import alike, spans
 from backends.kernels.common import Kernels
+
+#: Takes the state and then the tokens of sequences of one length, as `[B,L,...]`. Gives the outputs and the new state.
+Layer = Callable[..., tuple[Tensor, Tensor]]
+CHUNK = 64
+#: With a decay per channel, each pair of a chunk's tokens needs a whole vector of factors.
+CHANNEL_CHUNK = 16
+
+
+def by_length(
+    layer: Layer, tokens: list[Tensor], states: Tensor, slots: Tensor, cu_seqlens: Tensor, has_state: Tensor
+) -> Tensor:
+    """Run a layer once for each length in the batch. The result is like the first of `tokens`."""
+    out = torch.zeros(tokens[0].shape, dtype=tokens[0].dtype, device=states.device)
+    sequences, places = spans(cu_seqlens), slots.tolist()
+    lengths = [span.stop - span.start if slot >= 0 else 0 for span, slot in zip(sequences, places, strict=True)]
+    for length, members in alike(lengths).items():
+        if not length:
+            continue
+        numbers, own, starts = torch.tensor([[m, places[m], sequences[m].start] for m in members]).unbind(1)
+        rows = (starts[:, None] + torch.arange(length)).flatten()
+        numbers, own, rows = (t.to(states.device) for t in (numbers, own, rows))
+        continues = has_state.index_select(0, numbers).view(-1, *[1] * (states.dim() - 1))
+        state = states.index_select(0, own).masked_fill(~continues, 0)
+        result, state = layer(state, *(t.index_select(0, rows).view(-1, length, *t.shape[1:]) for t in tokens))
+        out.index_copy_(0, rows, result.flatten(0, 1).to(out.dtype))
+        states.index_copy_(0, own, state)
+    return out
+
+
+def per_head(t: Tensor, heads: int) -> Tensor:
+    """`[B,L,groups,D]` as float32 `[B,heads,L,D]`."""
+    if t.shape[2] != heads:
+        t = t.repeat_interleave(heads // t.shape[2], 2)
+    return t.transpose(1, 2).float()
+
+
+def unit_lower_inverse(below: Tensor) -> Tensor:
+    """The inverse of the identity plus what lies below the diagonal. It doubles the blocks, with products alone."""
+    index = torch.arange(below.shape[-1], device=below.device)
+    apart = (index[:, None] ^ index).tril()
+    inverse = torch.eye(len(index), device=below.device) - below * (apart == 1)
+    for bit in range(1, (len(index) - 1).bit_length()):
+        inverse = inverse - inverse @ (below * (apart >> bit == 1)) @ inverse
+    return inverse
+
+
+def decayed_products(a: Tensor, k: Tensor, decay: Tensor) -> Tensor:
+    """`a[i] . k[j]` up to the diagonal, under the decay `[...,i,j,1 or D]` between the two tokens."""
+    if decay.shape[-1] == 1:
+        return (a @ k.mT * decay[..., 0]).tril()
+    return ((decay * k.unsqueeze(-3)) @ a.unsqueeze(-1))[..., 0].tril()
+
+
+def scan_chunk(
+    state: Tensor, q: Tensor, k: Tensor, v: Tensor, g: Tensor, gate: Tensor, erases: bool
+) -> tuple[Tensor, Tensor]:
+    """A few tokens at once. With `erases`, each writes only what the state lacks of its value: the delta rule."""
+    if q.shape[2] == 1:
+        state = state * g.exp()
+        written = gate * (v - k @ state.mT if erases else v)
+        state = torch.addcmul(state, written.mT, k)
+        return q @ state.mT, state
+    total = g.cumsum(2)
+    # Only differences go into exp: under a strong decay, the inverse of a factor overflows.
+    between = (total.unsqueeze(3) - total.unsqueeze(2)).clamp(max=0).exp()
+    since_start = total.exp()
+    written = gate * v
+    if erases:
+        missing = written - (gate * k * since_start) @ state.mT
+        written = unit_lower_inverse(decayed_products(gate * k, k, between)) @ missing
+    out = (q * since_start) @ state.mT + decayed_products(q, k, between) @ written
+    return out, state * since_start[:, :, -1:] + written.mT @ (k * between[:, :, -1])
+
+
+def scan(
+    state: Tensor, q: Tensor, k: Tensor, v: Tensor, g: Tensor, gate: Tensor, erases: bool
+) -> tuple[Tensor, Tensor]:
+    """A `Layer` for both scans. The log decay and the gate have a last axis, of length 1 if they are per head."""
+    size = CHUNK if g.shape[-1] == 1 else CHANNEL_CHUNK
+    outs = []
+    pieces = (per_head(t, v.shape[2]).split(size, 2) for t in (q, k, v, g, gate))
+    for q, k, v, g, gate in zip(*pieces, strict=True):
+        out, state = scan_chunk(state, q, k, v, g, gate, erases)
+        outs.append(out)
+    return torch.cat(outs, 2).transpose(1, 2), state
 
 
 class RecurrentKernels(Kernels):
-    pass
+    def causal_conv(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        states: Tensor,
+        slots: Tensor,
+        cu_seqlens: Tensor,
+        has_state: Tensor,
+        *,
+        bias: Tensor | None = None,
+        silu: bool = True,
+    ) -> Tensor:
+        self.ran("gather, shifted products, one call per length", fused=False)
+        oldest, *others = weight.float().T.contiguous()
+
+        def layer(state: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
+            length, history = x.shape[1], torch.cat([state, x], 1)
+            wide = history.float()
+            total = wide[:, :length] * oldest
+            for shift, tap in enumerate(others, 1):
+                total.addcmul_(wide[:, shift : shift + length], tap)
+            if bias is not None:
+                total += bias
+            return F.silu(total) if silu else total, history[:, length:]
+
+        return by_length(layer, [x], states, slots, cu_seqlens, has_state)
+
+    def delta_rule(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        g: Tensor,
+        beta: Tensor,
+        states: Tensor,
+        slots: Tensor,
+        cu_seqlens: Tensor,
+        has_state: Tensor,
+        *,
+        scale: float,
+    ) -> Tensor:
+        self.ran("gather, chunked products, one call per length", fused=False)
+
+        def layer(state: Tensor, v: Tensor, q: Tensor, k: Tensor, g: Tensor, beta: Tensor) -> tuple[Tensor, Tensor]:
+            out, state = scan(state, q, k, v, g, beta, erases=True)
+            return out * scale, state
+
+        decay = g if g.dim() == 3 else g[..., None]
+        return by_length(layer, [v, q, k, decay, beta[..., None]], states, slots, cu_seqlens, has_state)
+
+    def ssm_scan(
+        self,
+        x: Tensor,
+        dt: Tensor,
+        A: Tensor,
+        B: Tensor,
+        C: Tensor,
+        states: Tensor,
+        slots: Tensor,
+        cu_seqlens: Tensor,
+        has_state: Tensor,
+        *,
+        D: Tensor | None = None,
+    ) -> Tensor:
+        self.ran("gather, chunked products, one call per length", fused=False)
+
+        def layer(state: Tensor, x: Tensor, dt: Tensor, B: Tensor, C: Tensor) -> tuple[Tensor, Tensor]:
+            out, state = scan(state, C, B, x, dt * A[:, None], dt, erases=False)
+            return out if D is None else out + D[:, None] * x, state
+
+        return by_length(layer, [x, dt[..., None], B, C], states, slots, cu_seqlens, has_state)
