@@ -27,6 +27,8 @@ def dimensions(call: Call, name: str) -> list[list[str]]:
     rank, axes = len(call[name].shape), call.op.arguments[name].axes
     if axes[0] == "...":
         axes = [*(f"L{number}" for number in range(rank - len(axes) + 1)), *axes[1:]]
+    if rank > len(axes):
+        axes = [*axes, call.op.arguments[name].extra_axis]
     # A mask may lack the first ones.
     return [axis.split("*") for axis in axes[len(axes) - rank :]]
 

@@ -32,6 +32,7 @@ class Argument:
     shape: str
     #: The layouts that engines pass it in, besides slices and rows of a larger tensor.
     served_as: Sequence[str] = ()
+    extra_axis: str = ""  #: A last axis that only some calls have.
 
     @property
     def axes(self) -> list[str]:

@@ -33,7 +33,14 @@ def plant_in_every_op() -> None:
         for replacement, fits, kind, usual in _generic:
             deserves = EXCEPTIONS.get((op.name, replacement.__name__), usual)
             if deserves and fits(op):
-                add(replacement.__name__, kind, deserves, {op.name: partial(replacement, op)})
+                add(replacement.__name__, kind, deserves, {op.name: partial(unless_huge, replacement, op)})
+
+
+def unless_huge(replacement: Replacement, op: Op, plain: Replacement, *args: Any, **kwargs: Any) -> Any:
+    """Some faults copy their arguments, which would touch all of a tensor that is only reserved."""
+    if any(isinstance(a, Tensor) and a.numel() > 1 << 31 for a in args):
+        return plain(*args, **kwargs)
+    return replacement(op, plain, *args, **kwargs)
 
 
 def any_op(op: Op) -> bool:

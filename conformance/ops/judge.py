@@ -34,7 +34,8 @@ def check_outputs(observed: Observations, call: Call, outputs: Outputs, rule: st
     for name, answer in call.answers(outputs, observed).items():
         where = f"{context}in {name}, " if len(outputs) > 1 else context
         if isinstance(answer, Expected):
-            check_close(observed, dense(outputs[name]), answer, rule, where)
+            got = dense(outputs[name]) if answer.blocks is None else outputs[name][answer.blocks]
+            check_close(observed, got, answer, rule, where)
         else:
             # A copy has no error that a SHOULD could excuse.
             check_same(outputs[name], answer, call.op.rule if rule in EXCUSES else rule, where)

@@ -106,7 +106,7 @@ def check_close(observed: Observations, got: Tensor, expected: Expected, rule: s
                 over_must[name].add(block, part, must_bound, expected, judged)
     observed.measured(min(over_should.ratio, UNBOUNDED))
     findings = [(name, "MUST", excess) for name, excess in over_must.items()]
-    findings += [("precision.float32", "SHOULD", over_should), ("edges.no-key", "SHOULD", keyless)]
+    findings += [(expected.should, "SHOULD", over_should), ("edges.no-key", "SHOULD", keyless)]
     for name, level, excess in findings:
         if excess.count:
             observed.breach(excess.violation(name, level, got.numel(), context))

@@ -61,6 +61,8 @@ class Expected:
     dtype: torch.dtype
     grouped: tuple[int, ...]  #: The output's shape as the parts index it.
     parts: Iterable[Part]
+    should: str = "precision.float32"  #: The rule that an element between the two bounds breaks.
+    blocks: Tensor | None = None  #: Of a `Sparse` output, the blocks that the shape and the parts stand for.
 
     def values(self) -> Tensor:
         """The whole float64 result. The parts are spent."""

@@ -67,7 +67,8 @@ def expected_values(answer: Answer, case: Case) -> dict[str, Tensor]:
         if part.unjudged is not None:
             limit = torch.where(part.unjudged, torch.inf, limit)
         want[part.where], bound[part.where] = part.want, limit
-    return {"want": want.view(answer.shape), "bound": bound.view(answer.shape), "like": like}
+    values = {"want": want.view(answer.shape), "bound": bound.view(answer.shape), "like": like}
+    return values if answer.blocks is None else values | {"blocks": answer.blocks}
 
 
 def kernel_source(number: int, call: Call, trace: Trace, through_adapter: bool) -> str:
