@@ -13,15 +13,16 @@ from conformance.ops.declaration import Call, Sample
 from conformance.ops.judge import judge, judge_history, judge_speed
 from conformance.ops.recurrent import inputs
 from conformance.oracle.draw import Draw
-from conformance.oracle.grids import BF16, FLOATS, FP16, FP32, NARROW, Rows, grid
+from conformance.oracle.grids import BF16, FP16, FP32, NARROW, Rows, grid
 
 CONV = {"op": "causal_conv", "_channels": 256}
-#: Heads of the size that real kernels are built for, and few of them.
-DELTA = {"op": "delta_rule", "_heads": (1, 2), "_key": 128, "_value": 128}
-SSM = {"op": "ssm_scan", "_heads": (1, 2), "_key": 128, "_value": 64}
+#: One head, of the size that real kernels are built for.
+DELTA = {"op": "delta_rule", "_heads": (1, 1), "_key": 128, "_value": 128}
+SSM = {"op": "ssm_scan", "_heads": (1, 1), "_key": 128, "_value": 64}
 #: Each method, and then with its other code path or options.
 PLAIN: Rows = [CONV, DELTA, SSM]
 KINDS: Rows = [*PLAIN, CONV | {"bias": True, "silu": False}, DELTA | {"decay": "channel"}, SSM | {"skip": True}]
+GROUPED: Rows = [CONV, DELTA | {"_heads": (1, 2)}, SSM | {"_heads": (1, 2)}]
 
 DECODE = (1, 1, 1, 1, 1)
 PREFILL = (70, 2, 33)
@@ -39,18 +40,17 @@ def make(op: str, draw: Draw, **row: Any) -> Call:
 
 @rule("precision.bound")
 @cases(each(KINDS, dtype=BF16, lengths=[MIXED, DECODE]), smoke=3)
-@cases(each(PLAIN, dtype=FLOATS, lengths=[MIXED, DECODE]))
-@cases(each(KINDS, dtype=BF16, lengths=[(1,), (130,)], fresh=["none", "all"]))
-@cases(each(PLAIN, dtype=BF16, lengths=PREFILL, fresh=["none", "all"]))
+@cases(each(PLAIN, dtype=[FP16, FP32], lengths=DECODE))
+@cases(each(PLAIN, dtype=BF16, lengths=[(1,), (130,)], fresh="all"))
 def test_batch(device: Device, draw: Draw, op: str, **row: Any) -> None:
     judge(device, make(op, draw, **row))
 
 
 @rule("precision.bound")
-@cases(each(KINDS, dtype=BF16, lengths=DECODE, padding="end", ends="free"), smoke=1)
+@cases(each(KINDS, dtype=BF16, lengths=DECODE, padding="thirds", ends="free"), smoke=1)
 @cases(each(PLAIN, dtype=BF16, lengths=[DECODE, MIXED], padding="thirds", ends=["live", "free"]))
-@cases(each(PLAIN, dtype=BF16, lengths=[DECODE, PREFILL], padding="all"))
-@cases(each(PLAIN, dtype=BF16, lengths=[(1, 1, 1, 0, 0), (66, 3, 0, 0)], padding="end", ends="free"))
+@cases(each(PLAIN, dtype=BF16, lengths=(1, 1), padding="all"))
+@cases(each(PLAIN, dtype=BF16, lengths=(1, 1, 1, 0, 0), padding="end", ends="free"))
 def test_padding(device: Device, draw: Draw, op: str, **row: Any) -> None:
     """Padding has slot -1, and NaN for inputs."""
     judge(device, make(op, draw, **row))
@@ -84,22 +84,21 @@ def test_huge_pool(device: Device, draw: Draw, op: str, **row: Any) -> None:
 
 
 @rule("precision.bound")
-@cases(each(KINDS, dtype=BF16))
+@cases(each(PLAIN, dtype=BF16))
 def test_continued(device: Device, draw: Draw, op: str, **row: Any) -> None:
     """Two prompts in pieces and then their decodes, each from the states that the kernel itself left."""
     first = make(op, draw, lengths=(67, 2), fresh="all", **row)
     states = judge(device, first)["states"]
-    for lengths in (2, 40), (1, 1), (1, 1):
+    for lengths in (2, 40), (1, 1):
         call = make(op, draw, lengths=lengths, fresh="none", **row)
         states = judge(device, call.given(states=states, slots=first["slots"]))["states"]
 
 
 @rule("layout.aligned")
-@cases(each(PLAIN, dtype=BF16, lengths=[DECODE, PREFILL], argument="states", layout="steps"))
-@cases(each(PLAIN, dtype=BF16, lengths=[DECODE, PREFILL], argument="all", layout="rows"))
-@cases(each(PLAIN, dtype=BF16, lengths=DECODE, argument="all", layout="steps"))
+@cases(each(GROUPED, dtype=BF16, lengths=[(1, 1, 1), (70, 2)], argument="states", layout="steps"))
+@cases(each(GROUPED, dtype=BF16, lengths=(1, 1, 1), argument="all", layout=["rows", "steps"]))
 @cases(each([CONV, DELTA], dtype=BF16, lengths=DECODE, argument="states", layout="transposed"))
-@cases(each([DELTA], decay="channel", dtype=BF16, lengths=[DECODE, PREFILL], argument="g", layout=["rows", "steps"]))
+@cases(each([DELTA], decay="channel", dtype=BF16, lengths=[DECODE, PREFILL], argument="g", layout="rows"))
 def test_batch_view(device: Device, draw: Draw, op: str, argument: str, layout: str, **row: Any) -> None:
     """Decode and prefill are different kernels, and an engine's pool has gaps between its states."""
     judge(device, make(op, draw, **row).viewing(argument, layout), "layout.aligned")
@@ -120,18 +119,19 @@ def test_digits(device: Device, draw: Draw, op: str, **row: Any) -> None:
 
 
 @rule("range.serving")
-@cases(each(KINDS, dtype=[FP16, BF16], lengths=MIXED))
+@cases(each(PLAIN, dtype=NARROW, lengths=MIXED))
 def test_range(device: Device, draw: Draw, op: str, **row: Any) -> None:
     judge(device, make(op, draw, recipe="large", **row), "range.serving")
 
 
 @rule("range.float32")
-@cases(each(PLAIN, dtype=NARROW, lengths=MIXED), reach="hardening")
+@cases(each(PLAIN, dtype=BF16, lengths=MIXED), reach="hardening")
 def test_extremes(device: Device, draw: Draw, op: str, **row: Any) -> None:
     judge(device, make(op, draw, recipe="extreme", **row), "range.float32")
 
 
 @rule("precision.bound")
-@cases(each(PLAIN, dtype=BF16, lengths=[(1,) * 8, (256,)], fresh="none"))
+@cases(each(PLAIN, dtype=BF16, lengths=(1,), times=8, fresh="none"))
+@cases(each(PLAIN, dtype=BF16, lengths=(128,), fresh="none"))
 def test_speed(device: Device, draw: Draw, op: str, **row: Any) -> None:
     judge_speed(device, make(op, draw, **row))

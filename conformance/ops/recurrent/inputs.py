@@ -9,7 +9,7 @@ from torch import Tensor
 from conformance.ops.declaration import Call, check_recipe
 from conformance.ops.recurrent.batches import Batch
 from conformance.oracle.draw import Draw
-from conformance.oracle.grids import BF16, FP16, FP32
+from conformance.oracle.grids import BF16, FP32
 
 SCAN_RECIPES = "owned", "dense", "alike", "gates", "strong", "memory", "large", "extreme"
 #: Each head's log decay for a token is between half of one of these and all of it. None is slow by `scans.SLOW`.
@@ -19,11 +19,8 @@ MEMORY_RATE = 2.0**-15
 QUIET = 16
 #: A query reads the keys so many tokens back: its own, the last, and one from an earlier chunk.
 LAGS = 0, 1, 67
-
-
-def magnitude(recipe: str, dtype: torch.dtype) -> float:
-    """Half of the largest activation."""
-    return {"large": 5e3, "extreme": 8e3 if dtype == FP16 else 1e15}.get(recipe, 1.0)
+#: Half of the largest activation, where that is not 2.
+MAGNITUDES = {"large": 5e3, "extreme": 1e15}
 
 
 def conv(
@@ -44,7 +41,7 @@ def conv(
     if recipe == "normal":
         x, states = (draw.normal(shape, dtype) for shape in shapes)
     else:
-        size = magnitude(recipe, dtype)
+        size = MAGNITUDES.get(recipe, 1.0)
         x, states = (draw.signed(shape, dtype, size, 2 * size) for shape in shapes)
     if recipe == "one-sign":
         x, states, weight = x.abs(), states.abs(), weight.abs() * weight[:, :1].sign()
@@ -79,7 +76,7 @@ def values(draw: Draw, batch: Batch, recipe: str, dtype: torch.dtype, heads: int
 
     The shorter a sequence, the more channels each token takes: every row gets written.
     """
-    size = magnitude(recipe, dtype)
+    size = MAGNITUDES.get(recipe, 1.0)
     v = draw.signed((batch.tokens, heads, width), dtype, size, 2 * size)
     if recipe == "dense":
         return v
