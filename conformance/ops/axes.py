@@ -30,6 +30,8 @@ def dimensions(call: Call, name: str) -> list[list[str]]:
             axes = [totals.axes[0] if axis == totals.of else axis for axis in axes]
     if axes[0] == "...":
         axes = [*(f"L{number}" for number in range(rank - len(axes) + 1)), *axes[1:]]
+    if rank > len(axes) and call.op.arguments[name].extra_axis:
+        axes = [*axes, call.op.arguments[name].extra_axis]
     # An option may add leading ones, which keep their size.
     axes = [*(f"extra{number}" for number in range(rank - len(axes))), *axes]
     # A mask may lack the first ones.
