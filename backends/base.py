@@ -146,6 +146,9 @@ class Backend(TorchKernels, TorchCollectives):
         if hasattr(self.runtime, "empty_cache"):
             self.runtime.empty_cache()
 
+    def flush(self) -> None:
+        """Start the work that a lazy device has gathered, as an engine does after each layer, without waiting."""
+
     def synchronize(self) -> None:
         """Wait for all queued work, and raise its errors."""
         self.runtime.synchronize()
@@ -163,10 +166,11 @@ class Backend(TorchKernels, TorchCollectives):
         return []
 
 
+HELPERS = ("ran", "attend", "attends_grouped", "join", "subgroup")
 #: The methods under test: every kernel and collective.
 METHODS = frozenset(
     name
     for family in (*TorchKernels.__mro__, TorchCollectives)
     for name, member in vars(family).items()
-    if callable(member) and not name.startswith("_") and name not in ("ran", "attend", "attends_grouped", "join")
+    if callable(member) and not name.startswith("_") and name not in HELPERS
 )

@@ -3,7 +3,10 @@
 import math
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
+from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor
@@ -28,24 +31,45 @@ class TorchCollectives:
             self.collective_library, f"file://{store}", timedelta(seconds=seconds), world_size=world, rank=rank
         )
 
-    def all_reduce(self, t: Tensor) -> Tensor:
+    def subgroup(self, ranks: list[int]) -> Any:
+        """What the methods below take as `group`. Every rank asks for every subgroup, in the same order."""
+        return dist.new_group(ranks)
+
+    def all_reduce(self, t: Tensor, *, group: Any = None) -> Tensor:
         """Sum over the ranks, in place."""
-        dist.all_reduce(t)
+        with in_one_piece(t) as sent:
+            dist.all_reduce(sent, group=group)
         return t
 
-    def all_gather(self, t: Tensor) -> Tensor:
+    def all_gather(self, t: Tensor, *, group: Any = None) -> Tensor:
         """Every rank's tensor, joined along the first axis in rank order."""
-        out = t.new_empty(len(t) * dist.get_world_size(), *t.shape[1:])
-        getattr(dist, "all_gather_single", dist.all_gather_into_tensor)(out, t)
+        out = t.new_empty(len(t) * dist.get_world_size(group), *t.shape[1:])
+        getattr(dist, "all_gather_single", dist.all_gather_into_tensor)(out, t.contiguous(), group)
         return out
 
-    def reduce_scatter(self, t: Tensor) -> Tensor:
+    def reduce_scatter(self, t: Tensor, *, group: Any = None) -> Tensor:
         """This rank's equal part, along the first axis, of the sum over the ranks."""
-        out = t.new_empty(len(t) // dist.get_world_size(), *t.shape[1:])
-        getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)(out, t)
+        out = t.new_empty(len(t) // dist.get_world_size(group), *t.shape[1:])
+        getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)(out, t.contiguous(), group=group)
         return out
 
-    def broadcast(self, t: Tensor, source: int) -> Tensor:
-        """Rank `source`'s tensor, in place."""
-        dist.broadcast(t, source)
+    def broadcast(self, t: Tensor, source: int, *, group: Any = None) -> Tensor:
+        """Rank `source`'s tensor, in place. In a subgroup too, `source` counts among all ranks."""
+        with in_one_piece(t) as sent:
+            dist.broadcast(sent, source, group)
         return t
+
+    def all_to_all(self, t: Tensor, sent: list[int], received: list[int], *, group: Any = None) -> Tensor:
+        """Rank r is sent the next `sent[r]` rows. Gives the `received[r]` rows from each rank r, in rank order."""
+        out = t.new_empty(sum(received), *t.shape[1:])
+        dist.all_to_all_single(out, t.contiguous(), received, sent, group)
+        return out
+
+
+@contextmanager
+def in_one_piece(t: Tensor) -> Iterator[Tensor]:
+    """For a collective in place. Libraries refuse a tensor with gaps or, like gloo, take it for one without."""
+    whole = t.contiguous()
+    yield whole
+    if whole is not t:
+        t.copy_(whole)

@@ -67,10 +67,16 @@ class XlaBackend(Backend):
     def release_cache(self) -> None:
         pass
 
+    def flush(self) -> None:
+        self._step(wait=False)
+
     def synchronize(self) -> None:
-        # Every step moves the device's seed on. The suite's waiting must not.
+        self._step(wait=True)
+
+    def _step(self, *, wait: bool) -> None:
+        # Every step moves the device's seed on. The suite's own steps must not.
         state = self.model.get_rng_state()
-        self.xla.sync(wait=True)
+        self.xla.sync(wait=wait)
         self.model.set_rng_state(state)
 
     def host_fallbacks(self, stderr: str) -> list[str]:

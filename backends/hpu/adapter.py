@@ -125,8 +125,11 @@ class HpuBackend(HpuKernels, Backend):
             self.check_int64(low, high - 1)
         return super().random_(t, low, high, generator=generator)
 
-    def synchronize(self) -> None:
+    def flush(self) -> None:
         bridge("core").mark_step()
+
+    def synchronize(self) -> None:
+        self.flush()
         self.runtime.synchronize()
 
     def join(self, rank: int, world: int, store: str, seconds: float) -> None:

@@ -30,7 +30,7 @@ SOCKET = "supervisor"
 CAN_FORK = sys.platform == "linux"
 #: What most device processes would otherwise do for themselves: modules to import, and functions to call.
 PRELOADED = (
-    *("backends.cpu", "conformance.system.collectives", "conformance.ops.generator.programs"),
+    *("backends.cpu", "conformance.system.ranks", "conformance.ops.generator.programs"),
     "conformance.ops.declaration:declared",
 )
 

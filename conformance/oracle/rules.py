@@ -63,7 +63,7 @@ RULES = {
     "sharing.return": Rule("MUST", "a killed process's memory returns to the card"),
     "sharing.ipc": Rule("MUST", "a tensor shared between processes is the same memory in both"),
     "collectives.sum": Rule("MUST", "all-reduce and reduce-scatter are within the bound for sums in the storage type"),
-    "collectives.copy": Rule("MUST", "all-gather and broadcast deliver each rank's bits to the right place"),
+    "collectives.copy": Rule("MUST", "all-gather, broadcast and all-to-all put each rank's bits in their place"),
     "collectives.agree": Rule("SHOULD", "all-reduce gives every rank the same bits"),
     "collectives.order": Rule("MUST", "collectives and kernels that are queued back to back run in order"),
     "collectives.dead-rank": Rule("MUST", "a dead rank gives its peers a timely error, never a result or a hang"),

@@ -1,6 +1,8 @@
-"""All-reduce, all-gather, reduce-scatter and broadcast. A group is slow to start, so each case does much in one."""
+"""Collectives. A group is slow to start, so each case does much in one."""
 
 import time
+from collections.abc import Sequence
+from itertools import product
 
 import torch
 
@@ -11,15 +13,17 @@ from conformance.harness.errors import DeviceFault
 from conformance.harness.launcher import Launcher, together
 from conformance.oracle.draw import Draw
 from conformance.oracle.rules import Violation
-from conformance.system import collectives
-from conformance.system.collectives import judge_all, judge_order
+from conformance.system.collectives import JUDGES, Ranks, RefusedView, judge_all, judge_all_to_all, judge_order
 from conformance.system.health import narrow_dtype
+from conformance.system.ranks import meet
 
 #: Processes that stand for `all` the cards on the host, which is one device. Not a power of two.
 HOST_RANKS = 3
 #: How long a rank is told to wait for a peer. It has the rest of the case's time to act on that.
 PATIENCE_SECONDS = 30.0
 DECODE_STEPS = 16
+#: A matmul and an all-reduce each, so that over 2,048 calls are queued.
+QUEUED_LAYERS = 1100
 DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.int32)
 
 
@@ -29,6 +33,10 @@ def world_of(launcher: Launcher, ranks: int | str) -> int:
     return HOST_RANKS if launcher.installation.is_host else max(2, len(launcher.cards))
 
 
+def offered(launcher: Launcher, dtypes: Sequence[torch.dtype] = DTYPES) -> list[torch.dtype]:
+    return [dtype for dtype in dtypes if dtype_name(dtype) in launcher.traits.dtypes]
+
+
 @rule("collectives.sum", uses=["all_reduce", "all_gather", "reduce_scatter", "broadcast"])
 @markers.capability("collectives")
 @markers.devices(1)
@@ -36,17 +44,85 @@ def world_of(launcher: Launcher, ranks: int | str) -> int:
 @cases([{"ranks": "all", "mib": 256}], markers.memory(2 * markers.GiB), depth="full")
 def test_exchange(launcher: Launcher, draw: Draw, ranks: int | str, mib: int) -> None:
     """Libraries change algorithm with the size: one element, a ragged few, a decode step, and then a prefill."""
-    group = launcher.open_group(world_of(launcher, ranks))
-    for dtype in (dtype for dtype in DTYPES if dtype_name(dtype) in launcher.traits.dtypes):
+    group = Ranks(launcher.open_group(world_of(launcher, ranks)), draw)
+    for dtype in offered(launcher):
         for rows, width in ((1, 1), (3, 1021), (2, 8192)):
-            judge_all(launcher, group, draw, dtype, rows, width)
+            judge_all(group, dtype, rows, width)
     dtype = narrow_dtype(launcher)
-    rows = mib * markers.MiB // (4096 * dtype.itemsize * len(group)) + 1
-    judge_all(launcher, group, draw, dtype, rows, 4096)
+    rows = mib * markers.MiB // (4096 * dtype.itemsize * group.size) + 1
+    judge_all(group, dtype, rows, 4096)
     # One shape again and again, as in decoding, where a buffer left from the last step would go unnoticed.
     for _ in range(DECODE_STEPS):
-        judge_all(launcher, group, draw, dtype, 1, 512)
-    judge_order(group, draw, dtype)
+        judge_all(group, dtype, 1, 512)
+    judge_order(group, dtype)
+
+
+@rule("collectives.copy", "all_to_all")
+@markers.capability("collectives")
+@markers.devices(1)
+@cases([{"ranks": "all"}])
+def test_all_to_all(launcher: Launcher, draw: Draw, ranks: int | str) -> None:
+    """Tokens on their way to experts. Ranks hold unequal numbers of them, and some hold none."""
+    group = Ranks(launcher.open_group(world_of(launcher, ranks)), draw)
+
+    def dispatch(dtype: torch.dtype, tokens: list[int], width: int) -> None:
+        held = [tokens[rank % len(tokens)] for rank in range(group.size)]
+        judge_all_to_all(group, [draw.raw((count, width), dtype) for count in held])
+
+    for dtype in offered(launcher, (*DTYPES, torch.int8)):
+        for tokens, width in (([1], 1), ([0, 5], 1021), ([37, 0, 2], 2880), ([0], 8)):
+            dispatch(dtype, tokens, width)
+    dispatch(narrow_dtype(launcher), [601, 3, 64], 7168)
+    for _ in range(DECODE_STEPS):
+        dispatch(narrow_dtype(launcher), [8], 512)
+
+
+@rule("collectives.sum", uses=list(JUDGES))
+@markers.capability("collectives")
+@markers.devices(1)
+@cases([{"ranks": 4}])
+def test_subgroups(launcher: Launcher, draw: Draw, ranks: int) -> None:
+    """Tensor-parallel neighbours, data-parallel strides and the whole group take turns with tensors of one shape."""
+    devices, dtype = launcher.open_group(ranks), narrow_dtype(launcher)
+    groups = [Ranks(devices, draw, teams) for teams in ([[0, 1], [2, 3]], [[0, 2], [1, 3]], None)]
+    for rows, width in ((4, 1021), (256, 4096), (4, 1021)):
+        for group in groups:
+            judge_all(group, dtype, rows // group.size, width)
+            judge_all_to_all(group, group.terms((rows, width), dtype))
+
+
+@rule("collectives.sum", uses=list(JUDGES))
+@markers.capability("collectives")
+@markers.devices(1)
+@cases()
+def test_padded_and_queued(launcher: Launcher, draw: Draw) -> None:
+    """Libraries that poll for data reserve a value, such as -0.0 or a NaN, to mean that none has come yet."""
+    group = Ranks(launcher.open_group(2), draw)
+    for dtype in offered(launcher, DTYPES[:3]):
+        terms = group.terms((8, 512), dtype)
+        for t in terms:
+            t[1], t[2], t[3] = 0.0, -0.0, -torch.finfo(dtype).smallest_normal / 4
+        terms[0][5] = terms[1][6] = torch.nan
+        for judge in JUDGES.values():
+            judge(group, terms)
+            judge(group, [t[:0] for t in terms])
+    judge_order(group, narrow_dtype(launcher), QUEUED_LAYERS)
+
+
+@rule("layout.aligned", uses=list(JUDGES))
+@markers.capability("collectives")
+@markers.devices(1)
+@cases(reach="hardening")
+def test_views(launcher: Launcher, draw: Draw) -> None:
+    """NCCL refuses a tensor with gaps, so engines pass none on. To take it for one without gaps is wrong."""
+    group, refusals = Ranks(launcher.open_group(2), draw), []
+    for judge, layout in product(JUDGES.values(), ("rows", "columns", "steps", "transposed")):
+        try:
+            judge(group, group.terms((6, 40), narrow_dtype(launcher)), layout)
+        except RefusedView as refusal:
+            refusals.append(refusal)
+    if refusals:
+        raise refusals[0]
 
 
 @rule("collectives.dead-rank", "all_reduce")
@@ -57,11 +133,11 @@ def test_dead_rank(launcher: Launcher) -> None:
     """A watchdog that ends the process counts as an error: an engine's supervisor sees either."""
     patience = min(PATIENCE_SECONDS, launcher.seconds / 4)
     survivor, victim = group = launcher.open_group(2, seconds=patience)
-    together(group, collectives.meet, [(), ()])
+    together(group, meet, [(), ()])
     victim.process.kill()
     start = time.monotonic()
     try:
-        survivor.run(collectives.meet)
+        survivor.run(meet)
     except DeviceFault as fault:
         waited = f"{time.monotonic() - start:.1f} s"
         launcher.observed.notes["error"] = f"after {waited}: {str(fault)[:300]}"

@@ -23,7 +23,7 @@ from conformance.ops.judge import judge
 from conformance.oracle.compare import check_same
 from conformance.oracle.draw import Draw
 from conformance.oracle.grids import FP32
-from conformance.system.collectives import judge_all
+from conformance.system.collectives import Ranks, judge_all
 
 DTYPE_KEYS = "dtype", "out", "to"
 #: More ranks than any one machine has cards. The host would try to start them all.
@@ -153,6 +153,6 @@ def test_rank_collectives(
         launcher.group_cards(world)
         if world > max(MOST_RANKS, len(launcher.cards)):
             raise Unsupported(f"the host runs at most {MOST_RANKS} ranks")
-    group = launcher.open_group(world)
+    group = Ranks(launcher.open_group(world), draw)
     for rows, columns in ((1, width), (33, width), (1, logits)):
-        judge_all(launcher, group, draw, dtype, rows, columns)
+        judge_all(group, dtype, rows, columns)

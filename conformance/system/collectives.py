@@ -1,99 +1,147 @@
-"""Collectives across the ranks of a group: the judges, the programs of each rank, and the reference for sums."""
+"""Collectives across the ranks of a group: the judges, and the reference for sums."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from backends.spec import dtype_name
-from conformance.device.placing import Placed, fetch
-from conformance.device.watched import Watched
+from backends.spec import Unsupported, dtype_name
 from conformance.harness.device import Device
-from conformance.harness.launcher import Launcher, together
+from conformance.harness.launcher import together
 from conformance.oracle.compare import check_close, check_same
 from conformance.oracle.draw import Draw
 from conformance.oracle.rounding import Expected, Part, chunks, roundoff, underflow
-from conformance.oracle.tensors import dense, same_bits
+from conformance.oracle.tensors import same_bits
+from conformance.system.ranks import form_subgroups, relay, take_part
 
-LAYERS = 32
-IN_PLACE = ("all_reduce", "broadcast")
-
-
-def exchange(ranks: list[Device], what: str, op: str, inputs: list[Tensor], *args: int) -> list[Tensor]:
-    answers = together(ranks, take_part, [(op, t, *args) for t in inputs])
-    for rank, (_, intact) in enumerate(answers):
-        ranks[rank].check("effects.memory", intact, f"{op} of {what} changed rank {rank}'s input or memory by it")
-    return [result for result, _ in answers]
+Answer = tuple[Tensor, str]
 
 
-def judge_all(launcher: Launcher, ranks: list[Device], draw: Draw, dtype: torch.dtype, rows: int, width: int) -> None:
-    """The four collectives, with `rows` for each rank. No term is so small that its loss could hide in the bound."""
-    world = len(ranks)
-    shape = world * rows, width
-    what = f"{list(shape)} {dtype_name(dtype)}"
-    if dtype.is_floating_point:
-        terms = [draw.signed(shape, dtype) for _ in ranks]
-    else:
-        terms = [draw.integers(shape, 2**31 // world).to(dtype) for _ in ranks]
+class RefusedView(Unsupported):
+    """Every rank is still in step, so other layouts can be tried."""
 
-    def place(op: str, rank: int) -> str:
-        return f"in {op} of {what}, on rank {rank} of {world}, "
 
-    sums = exchange(ranks, what, "all_reduce", terms)
-    for rank, got in enumerate(sums):
-        if rank == 0 or not same_bits(got, sums[0]):
-            where = place("all_reduce", rank)
-            check_close(launcher.observed, got, total(terms), "collectives.sum", where)
-            launcher.check("collectives.agree", rank == 0, f"{where}the bits differ from rank 0's")
-    for rank, got in enumerate(exchange(ranks, what, "reduce_scatter", terms)):
-        expected = total([t.chunk(world)[rank] for t in terms])
-        check_close(launcher.observed, got, expected, "collectives.sum", place("reduce_scatter", rank))
-    whole = draw.raw(shape, dtype)
-    for rank, got in enumerate(exchange(ranks, what, "all_gather", list(whole.chunk(world)))):
-        check_same(got, whole, "collectives.copy", place("all_gather", rank))
+class Ranks:
+    """The processes of a group, as one team or as subgroups of one size that work side by side."""
+
+    def __init__(self, devices: list[Device], draw: Draw, teams: list[list[int]] | None = None) -> None:
+        self.devices, self.draw, self.observed = devices, draw, devices[0].observed
+        self.teams = teams or [list(range(len(devices)))]
+        self.team_of = {rank: team for team in self.teams for rank in team}
+        self.size = len(self.teams[0])
+        self.in_subgroups = bool(teams)
+        if teams:
+            together(devices, form_subgroups, [(teams,)] * len(devices))
+
+    def exchange(self, op: str, inputs: list[Tensor], layout: str, args: Sequence[Sequence[Any]] = ()) -> list[Answer]:
+        """Each rank's result, with words that say where it comes from."""
+        each = []
+        for rank, t in enumerate(inputs):
+            team = tuple(self.team_of[rank]) if self.in_subgroups else None
+            each.append((op, t, layout, team, *(args[rank] if args else ())))
+        replies, answers = together(self.devices, take_part, each), []
+        for reply in replies:
+            if isinstance(reply, str):
+                raise RefusedView(f"{op} refuses the layout {layout}: {reply}")
+        for rank, (result, intact) in enumerate(replies):
+            what = f"{op} of {list(inputs[rank].shape)} {dtype_name(inputs[rank].dtype)}"
+            if layout != "offset":
+                what += f" in the layout {layout}"
+            if self.in_subgroups:
+                what += f" among the ranks {self.team_of[rank]}"
+            message = f"{what} changed rank {rank}'s input, memory by it, or its last result"
+            self.observed.check("effects.memory", intact, message)
+            answers.append((result, f"in {what}, on rank {rank} of {len(inputs)}, "))
+        return answers
+
+    def terms(self, shape: tuple[int, int], dtype: torch.dtype) -> list[Tensor]:
+        """No term is so small that its loss could hide in the bound."""
+        if dtype.is_floating_point:
+            return [self.draw.signed(shape, dtype) for _ in self.devices]
+        return [self.draw.integers(shape, 2**31 // self.size).to(dtype) for _ in self.devices]
+
+
+def judge_all(ranks: Ranks, dtype: torch.dtype, rows: int, width: int) -> None:
+    """The collectives whose parts are equal, with `rows` for each rank."""
+    shape = ranks.size * rows, width
+    terms = ranks.terms(shape, dtype)
+    judge_all_reduce(ranks, terms)
+    judge_reduce_scatter(ranks, terms)
+    wholes = {team[0]: ranks.draw.raw(shape, dtype) for team in ranks.teams}
+    data = [wholes[ranks.team_of[rank][0]] for rank in range(len(terms))]
+    parts = [whole.chunk(ranks.size)[ranks.team_of[rank].index(rank)] for rank, whole in enumerate(data)]
+    judge_all_gather(ranks, parts)
     # Every rank is the source once, unless the tensor is large.
-    sources = range(world) if whole.numel() < 1 << 18 else [world - 1]
-    for source in sources:
-        inputs = [whole if rank == source else t for rank, t in enumerate(terms)]
-        for rank, got in enumerate(exchange(ranks, what, "broadcast", inputs, source)):
-            check_same(got, whole, "collectives.copy", place(f"broadcast from rank {source}", rank))
+    for place in range(ranks.size) if data[0].numel() < 1 << 18 else [-1]:
+        inputs = [data[rank] if ranks.team_of[rank][place] == rank else t for rank, t in enumerate(terms)]
+        judge_broadcast(ranks, inputs, place=place)
 
 
-def judge_order(ranks: list[Device], draw: Draw, dtype: torch.dtype) -> None:
+def judge_all_reduce(ranks: Ranks, terms: list[Tensor], layout: str = "offset") -> None:
+    answers = ranks.exchange("all_reduce", terms, layout)
+    for first, *others in ranks.teams:
+        for rank in (first, *others):
+            got, where = answers[rank]
+            if rank == first or not same_bits(got, answers[first][0]):
+                expected = total([terms[peer] for peer in (first, *others)])
+                check_close(ranks.observed, got, expected, "collectives.sum", where)
+                ranks.observed.check("collectives.agree", rank == first, f"{where}the bits differ from rank {first}'s")
+
+
+def judge_reduce_scatter(ranks: Ranks, terms: list[Tensor], layout: str = "offset") -> None:
+    for rank, (got, where) in enumerate(ranks.exchange("reduce_scatter", terms, layout)):
+        team = ranks.team_of[rank]
+        expected = total([terms[peer].tensor_split(ranks.size)[team.index(rank)] for peer in team])
+        check_close(ranks.observed, got, expected, "collectives.sum", where)
+
+
+def judge_all_gather(ranks: Ranks, parts: list[Tensor], layout: str = "offset") -> None:
+    for rank, (got, where) in enumerate(ranks.exchange("all_gather", parts, layout)):
+        check_same(got, torch.cat([parts[peer] for peer in ranks.team_of[rank]]), "collectives.copy", where)
+
+
+def judge_broadcast(ranks: Ranks, inputs: list[Tensor], layout: str = "offset", place: int = -1) -> None:
+    """From the rank at this place in each team."""
+    sources = [ranks.team_of[rank][place] for rank in range(len(inputs))]
+    answers = ranks.exchange("broadcast", inputs, layout, [(source,) for source in sources])
+    for source, (got, where) in zip(sources, answers, strict=True):
+        where = where.replace("broadcast", f"broadcast from rank {source}")
+        check_same(got, inputs[source], "collectives.copy", where)
+
+
+def judge_all_to_all(ranks: Ranks, inputs: list[Tensor], layout: str = "offset") -> None:
+    """Each rank cuts its rows at random, and in half of the calls so that one peer gets none, as idle experts do."""
+    idle = int(ranks.draw.integers([], 2 * ranks.size))
+    peers = torch.tensor([place for place in range(ranks.size) if place != idle])
+    sent = [peers[ranks.draw.integers([len(t)], len(peers))].bincount(minlength=ranks.size).tolist() for t in inputs]
+    arriving = []
+    for rank in range(len(inputs)):
+        team = ranks.team_of[rank]
+        arriving.append([inputs[peer].split(sent[peer])[team.index(rank)] for peer in team])
+    args = [(sent[rank], list(map(len, parts))) for rank, parts in enumerate(arriving)]
+    for parts, (got, where) in zip(arriving, ranks.exchange("all_to_all", inputs, layout, args), strict=True):
+        check_same(got, torch.cat(parts), "collectives.copy", f"{where}which gets {list(map(len, parts))} rows, ")
+
+
+JUDGES: dict[str, Callable[..., None]] = {
+    "all_reduce": judge_all_reduce,
+    "reduce_scatter": judge_reduce_scatter,
+    "all_gather": judge_all_gather,
+    "broadcast": judge_broadcast,
+    "all_to_all": judge_all_to_all,
+}
+
+
+def judge_order(ranks: Ranks, dtype: torch.dtype, layers: int = 32) -> None:
     """The ranks' weights add up to a rotation of the channels, so every step is exact and none can be left out."""
-    width, world = 256, len(ranks)
-    state = (draw.integers((16, width), 127) + 1).to(dtype)
+    width, world = 256, ranks.size
+    state = (ranks.draw.integers((16, width), 127) + 1).to(dtype)
     rotation = torch.eye(width, dtype=dtype).roll(1, 0)
     mixers = [rotation * (torch.arange(width) % world == rank) for rank in range(world)]
-    for rank, got in enumerate(together(ranks, relay, [(state, mixer, LAYERS) for mixer in mixers])):
-        context = f"after {LAYERS} matmuls and all-reduces, on rank {rank} of {world}, "
-        check_same(got, state.roll(LAYERS, 1), "collectives.order", context)
-
-
-def take_part(backend: Watched, op: str, t: Tensor, *args: int) -> tuple[Tensor, bool]:
-    """Gives the result, and whether the memory that the call must not write is intact. Engines pass slices."""
-    placed = Placed(backend, t, "offset")
-    result = fetch(backend, getattr(backend, op)(placed.tensor, *args))
-    if op not in IN_PLACE:
-        return result, placed.intact()
-    # Callers of an in-place collective read the tensor that they passed.
-    content, guard_intact = placed.read_back()
-    return dense(content), guard_intact
-
-
-def relay(backend: Watched, t: Tensor, mixer: Tensor, layers: int) -> Tensor:
-    """A matmul and then an all-reduce for each layer, as tensor parallelism queues them, with no wait between."""
-    raw = backend.raw
-    backend.note("linear", "all_reduce")
-    state, weight = backend.to_device(t), backend.to_device(mixer)
-    for _ in range(layers):
-        state = raw.all_reduce(raw.linear(state, weight))
-    return fetch(backend, state)
-
-
-def meet(backend: Watched) -> Tensor:
-    """The number of ranks that took part."""
-    return fetch(backend, backend.all_reduce(backend.to_device(torch.ones(1024))))
+    for rank, got in enumerate(together(ranks.devices, relay, [(state, mixer, layers) for mixer in mixers])):
+        context = f"after {layers} matmuls and all-reduces, on rank {rank} of {world}, "
+        check_same(got, state.roll(layers, 1), "collectives.order", context)
 
 
 def total(terms: Sequence[Tensor]) -> Expected:

@@ -31,7 +31,7 @@ ROOT = Path(__file__).parents[2]
 #: Judged by statistics, as copies or across ranks, and so not declared.
 OTHER_METHODS = {"to_device", "to_host", "generator", "stock_generator", "manual_seed", "multinomial"}
 OTHER_METHODS |= {"uniform_", "normal_", "exponential_", "random_"}
-OTHER_METHODS |= {"all_reduce", "all_gather", "reduce_scatter", "broadcast"}
+OTHER_METHODS |= {"all_reduce", "all_gather", "reduce_scatter", "broadcast", "all_to_all"}
 SPECS = catalogue(Options())
 every_op = pytest.mark.parametrize("op", declared().values(), ids=list(declared()))
 
