@@ -83,15 +83,16 @@ def unfused(
 
 
 def indexable(t: Tensor) -> Tensor:
-    """fp8 as bytes, since few devices index it."""
-    return t.view(torch.uint8) if t.is_floating_point() and t.element_size() == 1 else t
+    """fp8 as bytes for torch's own kernels, which index it only in late releases. A lazy device has no such view."""
+    is_fp8 = t.is_floating_point() and t.element_size() == 1
+    return t.view(torch.uint8) if is_fp8 and t.device.type in ("cpu", "cuda") else t
 
 
 def read_blocks(cache: Tensor, blocks: Tensor, scale: float | None, dtype: torch.dtype) -> Tensor:
-    if scale is None:
-        return cache.index_select(0, blocks)
-    codes = indexable(cache).index_select(0, blocks).view(cache.dtype)
-    return (codes.float() * scale).to(dtype)
+    content = indexable(cache).index_select(0, blocks)
+    if content.dtype != cache.dtype:
+        content = content.view(cache.dtype)
+    return content if scale is None else (content.float() * scale).to(dtype)
 
 
 def encoded(t: Tensor, scale: float | None, dtype: torch.dtype) -> Tensor:

@@ -25,10 +25,16 @@ MAKERS = {
     "paged_attention": lambda draw, **options: inputs.paged(draw, BF16, **options),
     "write_kv_cache": lambda draw, **options: cache.sample(draw, BF16, **options),
 }
+# CUDA has no cache write of its own.
+OWN = [
+    (kernels, op)
+    for kernels in (CudaKernels, HpuKernels, NpuKernels)
+    for op in OPTIONS
+    if op in vars(kernels) or op == "attention"
+]
 
 
-@pytest.mark.parametrize("kernels", [CudaKernels, HpuKernels, NpuKernels])
-@pytest.mark.parametrize(("op", "options"), [(op, options) for op in OPTIONS for options in OPTIONS[op]], ids=str)
+@pytest.mark.parametrize(("kernels", "op", "options"), [(*own, options) for own in OWN for options in OPTIONS[own[1]]])
 def test_the_adapter_declines(kernels, op, options):
     call, raw, backend = MAKERS[op](Draw(0, ""), **options), kernels(), Watched()
     raw.family, raw.toolkit = "A2", (8, 3)
