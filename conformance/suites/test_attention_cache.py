@@ -105,7 +105,7 @@ def test_paged_padding(device: Device, draw: Draw, rows: int, **shape: Any) -> N
 @cases(grid(dtype=BF16, bits=31, shape=FAR_SHAPES, batch="decode"), EIGHT_GIB)
 @cases(grid(dtype=BF16, bits=31, shape=FAR_SHAPES[0], batch="speculative"), EIGHT_GIB)
 @cases(grid(dtype=BF16, bits=31, shape=FAR_SHAPES[0], batch="decode", cache=[INT8, E4M3]), FOUR_GIB)
-@cases(grid(dtype=BF16, bits=32, shape=FAR_SHAPES[0], batch="decode", cache=E4M3), EIGHT_GIB)
+@cases(grid(dtype=BF16, bits=32, shape=FAR_SHAPES[0], batch="decode", cache=[INT8, E4M3]), EIGHT_GIB)
 def test_paged_far(device: Device, draw: Draw, shape: tuple[int, int, int], **row: Any) -> None:
     kv_heads, head, block = shape
     judge(device, paged(draw, heads=(2 * kv_heads, kv_heads), head=head, block=block, **row))
@@ -114,7 +114,7 @@ def test_paged_far(device: Device, draw: Draw, shape: tuple[int, int, int], **ro
 @rule("cache.write", "write_kv_cache")
 @cases(grid(dtype=BF16, bits=31, shape=FAR_SHAPES), EIGHT_GIB)
 @cases(grid(dtype=BF16, bits=31, shape=FAR_SHAPES[0], cache=[INT8, E4M3]), FOUR_GIB)
-@cases(grid(dtype=BF16, bits=32, shape=FAR_SHAPES[0], cache=E4M3), EIGHT_GIB)
+@cases(grid(dtype=BF16, bits=32, shape=FAR_SHAPES[0], cache=[INT8, E4M3]), EIGHT_GIB)
 def test_cache_write_far(device: Device, draw: Draw, shape: tuple[int, int, int], **row: Any) -> None:
     kv_heads, head, block = shape
     judge(device, writes.far_write(draw, kv_heads=kv_heads, head=head, block=block, **row))
