@@ -5,6 +5,7 @@
 
 from typing import Any
 
+import markers
 from conformance.harness.catalogue import cases, rule
 from conformance.harness.device import Device
 from conformance.ops.judge import judge
@@ -20,6 +21,7 @@ RAGGED = (15, 16, 17, 63, 64, 65, 127, 128, 129, 255, 256, 257)
 #: Up to and past the convolution's width. An odd count, so that repeated each comes with and without a state.
 SHORT = (1, 2, 3, 4, 5)
 STEP = (1, 9)
+LARGE = markers.memory(3 * markers.GiB)
 
 #: Qwen3-Next, Nemotron 3 Nano and Super and Kimi Linear, and some of their shards.
 CHANNELS = [8192, 6144, 10240, 12288, 768, 1280]
@@ -38,8 +40,8 @@ CHANNELS = [8192, 6144, 10240, 12288, 768, 1280]
 @cases(grid(dtype=BF16, channels=16, bias=True, silu=ON_OFF, lengths=(8193, 1, 4096)))
 @cases(grid(dtype=BF16, channels=2048, lengths=(257,)))
 @cases(grid(dtype=BF16, channels=2048, lengths=(1,), times=65))
-@cases(grid(dtype=BF16, channels=8192, bias=True, lengths=(2049,)), depth="full")
-@cases(grid(dtype=BF16, channels=8192, bias=True, lengths=(1,), times=513), depth="full")
+@cases(grid(dtype=BF16, channels=8192, bias=True, lengths=(2049,)), LARGE, depth="full")
+@cases(grid(dtype=BF16, channels=8192, bias=True, lengths=(1,), times=513), LARGE, depth="full")
 def test_conv(device: Device, draw: Draw, **row: Any) -> None:
     judge(device, inputs.conv(draw, **row))
 
@@ -71,9 +73,9 @@ def test_conv_float32_weight(device: Device, draw: Draw, **row: Any) -> None:
 @cases(grid(dtype=BF16, heads=(1, 1), lengths=(KEYS + 1,)))
 @cases(grid(dtype=BF16, key=128, value=128, heads=(1, 1), lengths=(1025, 1, 300)))
 @cases(grid(dtype=BF16, key=16, value=16, heads=(1, 1), decay="channel", lengths=(4097,)))
-@cases(grid(dtype=BF16, key=128, value=128, heads=(1, 1), decay=DECAYS, lengths=(TOKENS + 1,)), depth="full")
-@cases(grid(dtype=BF16, key=128, value=128, heads=(16, 32), lengths=(2049,)), depth="full")
-@cases(grid(dtype=BF16, key=128, value=128, heads=(4, 8), decay=DECAYS, lengths=(1,), times=257), depth="full")
+@cases(grid(dtype=BF16, key=128, value=128, heads=(1, 1), decay=DECAYS, lengths=(TOKENS + 1,)), LARGE, depth="full")
+@cases(grid(dtype=BF16, key=128, value=128, heads=(16, 32), lengths=(2049,)), LARGE, depth="full")
+@cases(grid(dtype=BF16, key=128, value=128, heads=(4, 8), decay=DECAYS, lengths=(1,), times=257), LARGE, depth="full")
 def test_delta(device: Device, draw: Draw, **row: Any) -> None:
     judge(device, inputs.delta(draw, **row))
 
@@ -94,9 +96,9 @@ def test_delta(device: Device, draw: Draw, **row: Any) -> None:
 @cases(grid(dtype=BF16, key=128, heads=(1, 2), skip=True, lengths=(1,), times=33))
 @cases(grid(dtype=BF16, key=16, value=32, heads=(1, 1), skip=True, lengths=(KEYS + 1,)))
 @cases(grid(dtype=BF16, key=128, heads=(1, 1), lengths=(1025, 1, 300)))
-@cases(grid(dtype=BF16, key=128, heads=(1, 1), skip=True, lengths=(TOKENS + 1,)), depth="full")
-@cases(grid(dtype=BF16, key=128, heads=(8, 64), skip=True, lengths=(2049,)), depth="full")
-@cases(grid(dtype=BF16, key=128, heads=(2, 16), skip=True, lengths=(1,), times=257), depth="full")
+@cases(grid(dtype=BF16, key=128, heads=(1, 1), skip=True, lengths=(TOKENS + 1,)), LARGE, depth="full")
+@cases(grid(dtype=BF16, key=128, heads=(8, 64), skip=True, lengths=(2049,)), LARGE, depth="full")
+@cases(grid(dtype=BF16, key=128, heads=(2, 16), skip=True, lengths=(1,), times=257), LARGE, depth="full")
 def test_ssm(device: Device, draw: Draw, **row: Any) -> None:
     judge(device, inputs.ssm(draw, **row))
 

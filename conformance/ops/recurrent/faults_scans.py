@@ -83,8 +83,10 @@ def skip_of_the_first_head(call: Launch) -> Tensor:
 
 @launch_fault(SCANS, "convention")
 def square_state_transposed(call: Launch) -> Tensor:
-    is_square = call.states.shape[-1] == call.states.shape[-2]
-    return call(states=call.states.mT) if is_square else call()
+    if call.states.shape[-1] == call.states.shape[-2]:
+        live = call.slots[call.slots >= 0].long()
+        call.states[live] = call.states[live].mT
+    return call()
 
 
 @launch_fault(SCANS, "convention")
