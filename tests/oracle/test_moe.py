@@ -108,7 +108,6 @@ def test_no_token_can_lose_an_expert_unseen(scheme):
     without = call.given(ids=call["ids"].index_fill(1, torch.tensor([3]), -1)).expected().values()
     for part in call.expected().parts:
         ratio = (without[part.where] - part.want).abs() / (part.bound + part.coarse())
-        print("LOST", scheme, float(ratio.amax(-1).min()))
         assert ratio.amax(-1).min() > 1
 
 

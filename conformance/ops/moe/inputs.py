@@ -175,8 +175,8 @@ def experts(
     check_recipe(recipe, "owned", "uneven", "codes", "positive", "swamp", "large", "extreme")
     top_k, distinct = 1 if weight_input else top_k, min(tokens, PERIOD)
     terms = {"codes": 1, "positive": hidden, "swamp": hidden}.get(recipe, terms)
-    # At most four of a token's experts feed one output.
-    spacing = math.ceil(top_k / 4)
+    # About four of a token's experts feed one output, and two under the wider bound of a format.
+    spacing = math.ceil(top_k / (4 if scheme == "float" else 2))
     period = min(hidden, math.ceil(width * spacing / hidden))
     stride = 1 if terms == hidden else period * math.ceil(hidden / terms / period)
     x = formats.few_terms(draw, distinct, hidden, stride, is_exact=scheme != "float" and recipe != "uneven")
