@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from conformance.ops.attention import scores
-from conformance.ops.attention.inputs import STALE_KEY, STALE_VALUE, block_table, totals
+from conformance.ops.attention.cache import spread
+from conformance.ops.attention.inputs import STALE_KEY, STALE_VALUE, totals
 from conformance.ops.attention.scores import LOUD, RECIPES, Batch, places
 from conformance.ops.declaration import Call, check_recipe
 from conformance.oracle.draw import Draw
@@ -50,7 +51,10 @@ def pages(
     """The cache, table and lengths that hold these keys. A cache of so many `blocks` is only reserved."""
     needed = (lengths + block - 1) // block
     count = blocks or int(needed.sum()) + 3
-    ids, table = block_table(draw, needed, count, spare_entry=True)
+    ids = spread(draw, int(needed.sum()) + 1, count)
+    # Each row ends in a stale block. It is a middling one, so that the cache's last block is live.
+    is_used, unused = torch.arange(max([1, *needed.tolist()]) + 1) < needed[:, None], ids.median()
+    table = unused.expand(is_used.shape).masked_scatter(is_used, ids[ids != unused])
     held = ids.sort().values if blocks else torch.arange(count)
     content = stale.to(rows.dtype).repeat(len(held) * block, 1)
     owner, position = torch.arange(len(lengths)).repeat_interleave(lengths), places(lengths)
