@@ -11,7 +11,7 @@ import torch
 
 from backends.collectives import TorchCollectives
 from backends.kernels import TorchKernels
-from backends.spec import DTYPES, Card, Finding, Memory, Reading, Traits, Unsupported
+from backends.spec import USUAL_DTYPES, Card, Finding, Memory, Reading, Traits, Unsupported
 
 
 class Backend(TorchKernels, TorchCollectives):
@@ -27,7 +27,7 @@ class Backend(TorchKernels, TorchCollectives):
     plugins: tuple[str, ...] = ()
     #: The variable that confines a process to a list of cards, if the runtime has one.
     visibility_variable: str | None = None
-    dtypes = DTYPES
+    dtypes = USUAL_DTYPES
     #: Results are labelled, and sign nothing off.
     simulated = False
     #: The device is the host: it needs no lease, and its cases are split across workers.

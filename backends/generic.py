@@ -3,17 +3,17 @@
 import torch
 
 from backends.base import Backend
-from backends.spec import DTYPES, Memory
+from backends.spec import USUAL_DTYPES, Memory
 
 
 class XpuBackend(Backend):
     device_type = "xpu"
-    dtypes = DTYPES - {"float64"}
+    dtypes = USUAL_DTYPES - {"float64"}
 
 
 class MpsBackend(Backend):
     device_type = "mps"
-    dtypes = DTYPES - {"float64", "float8_e4m3fn", "float8_e5m2"}
+    dtypes = USUAL_DTYPES - {"float64", "float8_e4m3fn", "float8_e5m2"}
 
     @classmethod
     def traces(cls) -> list[str]:

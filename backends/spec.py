@@ -6,9 +6,11 @@ from typing import Literal
 MiB, GiB = 2**20, 2**30
 
 DTYPES = frozenset(
-    {"float64", "float32", "bfloat16", "float16", "float8_e4m3fn", "float8_e5m2"}
+    {"float64", "float32", "bfloat16", "float16", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2"}
     | {"int64", "int32", "int16", "int8", "uint8", "bool"}
 )
+#: What a card has unless its adapter says otherwise. Few have AMD's fp8.
+USUAL_DTYPES = DTYPES - {"float8_e4m3fnuz"}
 
 #: Each capability that a case can ask for, with the reason given when a card lacks it.
 CAPABILITIES = {
@@ -45,7 +47,7 @@ class Traits:
 
     name: str
     memory: int  #: Bytes in all.
-    dtypes: frozenset[str] = DTYPES
+    dtypes: frozenset[str] = USUAL_DTYPES
     capabilities: frozenset[str] = frozenset({"shared", "e4m3-448"})
 
 

@@ -18,7 +18,7 @@ from conformance.harness.survey import Installation, survey
 from reports.record import DEFAULT_AREAS, Case
 
 #: What a card that serves only in bfloat16 cannot run.
-OTHER_FLOATS = {"float16", "float32", "float64", "float8_e4m3fn", "float8_e5m2"}
+OTHER_FLOATS = {"float16", "float32", "float64", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2"}
 
 
 @dataclass(frozen=True)
