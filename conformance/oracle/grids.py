@@ -10,6 +10,7 @@ from conformance.oracle.tensors import INTEGERS
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
+FNUZ = torch.float8_e4m3fnuz
 FLOATS = [BF16, FP16, FP32]
 NARROW = [BF16, FP16]
 

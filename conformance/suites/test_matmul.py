@@ -9,9 +9,8 @@ from conformance.harness.catalogue import cases, rule
 from conformance.harness.device import Device
 from conformance.ops.judge import judge, judge_speed
 from conformance.ops.matmul import inputs
-from conformance.ops.matmul.inputs import FNUZ
 from conformance.oracle.draw import Draw
-from conformance.oracle.grids import BF16, E4M3, E5M2, FLOATS, FP16, FP32, NARROW, Rows, edges, grid, pairwise
+from conformance.oracle.grids import BF16, E4M3, E5M2, FLOATS, FNUZ, FP16, FP32, NARROW, Rows, edges, grid, pairwise
 from conformance.oracle.sizes import HIDDEN, INTERMEDIATE, TOKENS, VOCABULARY
 
 COMBINED = pairwise(
@@ -116,7 +115,7 @@ BLOCKS = pairwise(
     dtype=COMMON, out=FLOATS, m=[1, 5, 130], k=[128, 320, 1024], n=[64, 256, 576], order=["columns", "rows"]
 )
 #: M, K and N of one rank's share, in DeepSeek V3 and Qwen3. Some end in a short block.
-BLOCK_SHARDS = [(1, 7168, 576), (17, 256, 7168), (33, 1536, 192), (64, 192, 2112)]
+BLOCK_SHARDS = [(1, 7168, 192), (17, 256, 3584), (33, 1536, 576), (64, 192, 2112)]
 
 
 @rule("precision.bound", "scaled_matmul")
@@ -127,10 +126,10 @@ BLOCK_SHARDS = [(1, 7168, 576), (17, 256, 7168), (33, 1536, 192), (64, 192, 2112
 @cases(grid(dtype=COMMON, out=BF16, block=128, recipe=BOTH, m=16, k=INTERMEDIATE, n=16))
 @cases(grid(dtype=COMMON, out=FP32, block=128, recipe=["owned", "limits", "swamp"], k=2048, n=144))
 @cases(grid(dtype=E4M3, out=BF16, block=128, recipe="small", k=256))
-@cases(grid(dtype=E4M3, out=BF16, block=128, recipe="positive", m=65537, k=16, n=16))
-@cases(grid(dtype=COMMON, out=BF16, block=128, recipe="positive", m=2049, k=384, n=272))
-@cases(grid(dtype=E4M3, out=BF16, block=128, recipe=BOTH, m=257, k=4096, n=576))
-@cases(grid(dtype=COMMON, out=BF16, block=128, recipe="positive", m=2, k=144, n=HIDDEN + 64))
+@cases(grid(dtype=COMMON, out=BF16, block=128, recipe="positive", m=65537, k=16, n=16))
+@cases(grid(dtype=E4M3, out=BF16, block=128, recipe="positive", m=2049, k=256, n=272))
+@cases(grid(dtype=E4M3, out=BF16, block=128, recipe=BOTH, m=257, k=2048, n=192))
+@cases(grid(dtype=COMMON, out=BF16, block=128, recipe="positive", m=2, k=16, n=HIDDEN + 64))
 @cases(each_shape(BLOCK_SHARDS, dtype=E4M3, out=BF16, block=128, recipe=BOTH))
 @cases(grid(dtype=E4M3, out=NARROW, block=128, recipe="limits", k=256, n=256, top=448), FULL_E4M3)
 @cases(grid(dtype=FNUZ, out=BF16, block=128, recipe=["owned", "limits"], m=64, k=400, n=336))

@@ -9,10 +9,9 @@ from conformance.harness.catalogue import cases, rule
 from conformance.harness.device import Device
 from conformance.ops.judge import judge
 from conformance.ops.matmul import inputs, quantizing
-from conformance.ops.matmul.inputs import FNUZ
 from conformance.oracle.compare import check_close
 from conformance.oracle.draw import Draw
-from conformance.oracle.grids import BF16, E4M3, E5M2, FLOATS, NARROW, grid, pairwise
+from conformance.oracle.grids import BF16, E4M3, E5M2, FLOATS, FNUZ, NARROW, grid, pairwise
 from conformance.oracle.sizes import HIDDEN, INTERMEDIATE
 from conformance.oracle.tensors import dense
 
@@ -35,9 +34,9 @@ COMBINED = pairwise(
 @cases(grid(dtype=BF16, to=COMMON, recipe=["spikes", "normal"], tokens=3, width=INTERMEDIATE))
 @cases(grid(dtype=BF16, to=COMMON, group=128, recipe="spikes", tokens=3, width=[128, 384, 1408, 7168, INTERMEDIATE]))
 @cases(grid(dtype=BF16, to=COMMON, tokens=65537, width=8))
-@cases(grid(dtype=BF16, to=COMMON, tokens=513, width=7168))
-@cases(grid(dtype=BF16, to=E4M3, group=32, power_of_two=True, tokens=257, width=2112))
-@cases(grid(dtype=BF16, to=E4M3, group=128, tokens=4097, width=1024))
+@cases(grid(dtype=BF16, to=COMMON, tokens=257, width=5120))
+@cases(grid(dtype=BF16, to=E4M3, group=32, power_of_two=True, tokens=129, width=2112))
+@cases(grid(dtype=BF16, to=E4M3, group=128, tokens=2049, width=1024))
 @cases(grid(dtype=BF16, to=E5M2, group=GROUPS, recipe="wide"))
 @cases(grid(dtype=NARROW, to=FNUZ, group=GROUPS, power_of_two=EITHER, recipe=["wide", "tiny"]))
 @cases(

@@ -9,9 +9,8 @@ import torch
 from backends.cpu import CpuBackend
 from conformance.ops import activation, axes, matmul, norm, rope
 from conformance.ops.judge import check_outputs, judge
-from conformance.ops.matmul.inputs import FNUZ
 from conformance.oracle.draw import Draw
-from conformance.oracle.grids import BF16, E4M3
+from conformance.oracle.grids import BF16, E4M3, FNUZ
 from conformance.oracle.rules import Observations, Violation
 from tests.model.local import Local
 

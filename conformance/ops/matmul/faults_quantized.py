@@ -11,7 +11,7 @@ from torch import Tensor
 from conformance.faults import Deserves, Replacement, add, bfloat, fault, stored_as, through, truncated
 from conformance.ops.faults import EXCEPTIONS, row_offset_wraps_at_32_bits, with_options
 from conformance.ops.matmul.faults import E4M3
-from conformance.ops.matmul.inputs import FNUZ
+from conformance.oracle.grids import FNUZ
 
 Formula = Callable[..., Tensor]
 

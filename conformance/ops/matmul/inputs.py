@@ -8,12 +8,11 @@ from torch import Tensor
 from conformance.ops.declaration import Call, check_recipe, switched_on
 from conformance.ops.norm.inputs import rows
 from conformance.oracle.draw import Draw
-from conformance.oracle.grids import BF16, E4M3, E5M2, FP16, FP32, Tokens, every_value, leading
+from conformance.oracle.grids import BF16, E4M3, E5M2, FNUZ, FP16, FP32, Tokens, every_value, leading
 from conformance.oracle.tensors import INTEGERS, bits
 
 #: Gaudi 2 has no e4m3 value above this, so only the cases that say so use one.
 E4M3_COMMON = 240.0
-FNUZ = torch.float8_e4m3fnuz
 LARGEST = {torch.int8: 127.0, E4M3: E4M3_COMMON, E5M2: 57344.0, FNUZ: 240.0}
 
 

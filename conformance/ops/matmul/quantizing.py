@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from conformance.ops.declaration import Call
-from conformance.ops.matmul.inputs import E4M3_COMMON, FNUZ
-from conformance.oracle.grids import E4M3, E5M2
+from conformance.ops.matmul.inputs import E4M3_COMMON
+from conformance.oracle.grids import E4M3, E5M2, FNUZ
 from conformance.oracle.rounding import FLUSH, U32, Expected, Part, chunks, coarse_roundoff, roundoff, underflow
 from conformance.oracle.rules import Observations
 
