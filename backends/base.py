@@ -131,6 +131,10 @@ class Backend(TorchKernels, TorchCollectives):
         """This many bytes on the card, never written, and with no copy on the host."""
         return torch.empty(size, dtype=torch.uint8, device=self.device)
 
+    def reserve_tensor(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        """A tensor of many gigabytes, such as a cache, of which only a few blocks will be written or read."""
+        return torch.empty(shape, dtype=dtype, device=self.device)
+
     def share(self, t: torch.Tensor) -> bytes:
         """A handle for one `attach` in another process, made as `torch.multiprocessing` makes it."""
         return pickle.dumps((bytes(current_process().authkey), bytes(ForkingPickler.dumps(t))))

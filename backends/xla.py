@@ -2,10 +2,11 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from backends.base import Backend
@@ -63,6 +64,9 @@ class XlaBackend(Backend):
             raise Unsupported("XLA's CPU runtime keeps no memory statistics")
         info = self.model.get_memory_info(self.device)
         return Memory(info["bytes_used"], info["bytes_limit"] - info["bytes_used"], info["bytes_limit"])
+
+    def reserve_tensor(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        raise Unsupported("XLA makes a whole new tensor for each write, so it cannot touch just a few blocks of one")
 
     def release_cache(self) -> None:
         pass

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 #: On the host, by their declared names.
 Outputs = dict[str, Tensor | Sparse]
+#: The different results of one call, each with the turn that it first came in.
+Distinct = list[tuple[int, Outputs]]
 #: Elements in the largest tensor of a call that is made twice. It takes in the long sums that kernels split up.
 REPEATED_UP_TO = 1 << 22
 
@@ -101,14 +103,19 @@ def resume(backend: Watched, kernel: PlacedCall) -> Outputs:
     return kernel.read(kernel.launch())
 
 
-def alternate(backend: Watched, calls: list["Call"], repeats: int) -> tuple[list[list[tuple[int, Outputs]]], bool]:
+def keep_if_new(seen: Distinct, turn: int, outputs: Outputs) -> None:
+    if not any(same_outputs(outputs, known) for _, known in seen):
+        seen.append((turn, outputs))
+
+
+def alternate(backend: Watched, calls: list["Call"], repeats: int) -> tuple[list[Distinct], bool]:
     """Make calls of one shape in turn: in new tensors, in the first call's tensors, and then many times over.
 
     Gives each call's distinct results with the turn that they came in, and whether earlier results stayed intact.
     """
     calls = [call.without_views() for call in calls]
     kernels = [PlacedCall(backend, call) for call in calls]
-    seen: list[list[tuple[int, Outputs]]] = [[] for _ in calls]
+    seen: list[Distinct] = [[] for _ in calls]
     earlier: list[tuple[Tensor, Tensor]] = []
 
     def take_turn(turn: int, which: int, kernel: PlacedCall) -> None:
@@ -116,8 +123,7 @@ def alternate(backend: Watched, calls: list["Call"], repeats: int) -> tuple[list
         outputs = kernel.read(returned)
         if turn < 2 * len(calls):
             earlier.extend((result, dense(outputs[name])) for name, result in returned.items())
-        if not any(same_outputs(outputs, known) for _, known in seen[which]):
-            seen[which].append((turn, outputs))
+        keep_if_new(seen[which], turn, outputs)
 
     for which, kernel in enumerate(kernels):
         take_turn(which, which, kernel)
@@ -133,6 +139,27 @@ def alternate(backend: Watched, calls: list["Call"], repeats: int) -> tuple[list
         kernels[which].restore_state()
         take_turn(turn, which, kernels[which])
     return seen, all(same_bits(backend.to_host(result), host) for result, host in earlier)
+
+
+def queue(backend: Watched, calls: list["Call"], count: int) -> list[Distinct]:
+    """Launch calls in turn, as an engine's layers do, and wait for none until all are under way."""
+    kernels = [PlacedCall(backend, call) for call in calls]
+    states = [{name: kernel.placed[name].buffer for name in kernel.call.op.in_place} for kernel in kernels]
+    starts = [{name: t.clone() for name, t in state.items()} for state in states]
+    pending = []
+    for turn in range(count):
+        which = turn % len(calls)
+        for name, t in states[which].items():
+            t.copy_(starts[which][name])
+        # The first turns are watched, so that a call which is declined says so.
+        returned = kernels[which].launch(backend if turn < len(calls) else backend.raw)
+        pending.append(returned | {name: t.clone() for name, t in states[which].items()})
+        backend.flush()
+    backend.synchronize()
+    seen: list[Distinct] = [[] for _ in calls]
+    for turn, outputs in enumerate(pending):
+        keep_if_new(seen[turn % len(calls)], turn, {name: fetch(backend, t) for name, t in outputs.items()})
+    return seen
 
 
 def stopwatch(backend: Watched, call: "Call", samples: int) -> list[float]:

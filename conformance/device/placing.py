@@ -77,7 +77,7 @@ def fetch_changed(backend: Watched, t: Tensor) -> Tensor:
 def send_sparse(backend: Watched, t: Sparse) -> Tensor:
     """Made on the device, so that the host need not hold it."""
     if t.fill is None:
-        buffer = backend.reserve(t.blank().nbytes).view(t.dtype).view(t.shape)
+        buffer = backend.reserve_tensor(t.shape, t.dtype)
         # Block by block, since the device's own indexing is in doubt at this size.
         for block, content in zip(t.ids.tolist(), t.content, strict=True):
             buffer[block].copy_(backend.to_device(content))

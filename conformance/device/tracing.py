@@ -44,6 +44,8 @@ class Trace:
     lines: list[str] = field(default_factory=list)
     #: The variable that holds each output. One that no traced op made has none.
     outputs: dict[str, str] = field(default_factory=dict)
+    #: What the call gave, for an op that has several right results.
+    results: dict[str, Tensor] = field(default_factory=dict)
 
 
 class Recorder(TorchDispatchMode):
@@ -102,6 +104,8 @@ def record(backend: Watched, call: "Call", run: bool) -> bytes:
         except Exception as error:
             trace.lines.append(f"# The call raised {type(error).__name__!a} here.")
     trace.outputs = {name: recorder.names[id(t)][0] for name, t in outputs.items() if id(t) in recorder.names}
+    if call.op.for_choice:
+        trace.results = {name: backend.to_host(t) for name, t in outputs.items() if isinstance(t, Tensor)}
     file = io.BytesIO()
     torch.save(trace, file)  # Plain pickle cannot restore fp8.
     return file.getvalue()

@@ -241,6 +241,19 @@ def refuses_empty_batch(op: Op, plain: Replacement, first: Tensor, *args: Any, *
     return plain(first, *args, **kwargs)
 
 
+def queued(plain: Replacement, first: Tensor, *args: Any, **kwargs: Any) -> Any:
+    waiting = remembered["waiting"] = remembered.get("waiting", 0) + 1
+    return plain(torch.zeros_like(first) if waiting > 2048 else first, *args, **kwargs)
+
+
+def drained(plain: Replacement) -> None:
+    remembered["waiting"] = 0
+
+
+for method in ("swiglu", "write_kv_cache", "experts", "delta_rule"):
+    add("queue_of_2048_overflows", "race", "failed", {method: queued, "synchronize": drained})
+
+
 # The rest fit only some ops, whose families plant them.
 
 

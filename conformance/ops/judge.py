@@ -18,6 +18,8 @@ from conformance.oracle.tensors import bits, dense
 BIAS_LIMIT = 0.2
 #: Past 1,024, where a counter or a ring of buffers is likely to wrap.
 REPEATS = 1100
+#: Past 2,048: a step of a model with a hundred layers launches about so many kernels before it waits.
+QUEUED = 2100
 
 
 def judge(device: Device, call: Call, rule: str = "", program: calling.Exercise = calling.exercise) -> Outputs:
@@ -41,7 +43,7 @@ def check_outputs(observed: Observations, call: Call, outputs: Outputs, rule: st
             check_same(outputs[name], answer, call.op.rule if rule in EXCUSES else rule, where, any_nan=True)
 
 
-def check_results(device: Device, call: Call, results: list[tuple[int, Outputs]], rule: str) -> None:
+def check_results(device: Device, call: Call, results: calling.Distinct, rule: str) -> None:
     """Each distinct result of one call must be right, and there should be only one."""
     wrong: list[Violation] = []
     for turn, outputs in results:
@@ -89,6 +91,12 @@ def judge_history(device: Device, first: Call, other: Call, *, repeats: int = RE
     for number, (call, results) in enumerate(zip(calls, seen, strict=True)):
         check_results(device, call, results, "effects.history" if number else call.op.rule)
     device.check("effects.memory", intact, "a later call changed the result of an earlier one")
+
+
+def judge_queue(device: Device, calls: list[Call]) -> None:
+    device.judged += [Judged(calls[0], judge), *map(Judged, calls[1:])]
+    for call, results in zip(calls, device.run(calling.queue, calls, QUEUED), strict=True):
+        check_results(device, call, results, "effects.history")
 
 
 def judge_bias(device: Device, call: Call) -> None:

@@ -12,7 +12,7 @@ from conformance.harness.device import Device
 from conformance.harness.options import Options
 from conformance.ops import axes
 from conformance.ops.declaration import Call, Mask, Op, Sample, Values, declared
-from conformance.ops.judge import REPEATS, judge, judge_bias, judge_history, layout_rule
+from conformance.ops.judge import REPEATS, judge, judge_bias, judge_history, judge_queue, layout_rule
 from conformance.oracle.draw import Draw
 from conformance.oracle.grids import NARROW, grid
 from conformance.suites.released import RELEASED, subject
@@ -38,6 +38,10 @@ def derived(rows_of: RowsOf, rows_of_options: RowsOf = lambda op: iter(())) -> C
 
 def each_dtype(op: Op) -> Iterator[Row]:
     yield from op.dtypes
+
+
+def first_dtype(op: Op) -> Iterator[Row]:
+    yield op.dtypes[0]
 
 
 def each_option(op: Op) -> Iterator[Row]:
@@ -109,6 +113,12 @@ def test_unaligned(device: Device, draw: Draw, op: str, argument: str, layout: s
 @derived(each_dtype, each_option_briefly)
 def test_history(device: Device, draw: Draw, op: str, repeats: int = REPEATS, **row: Any) -> None:
     judge_history(device, make(op, draw, **row), make(op, draw, declared()[op].other_sample, **row), repeats=repeats)
+
+
+@rule("effects.history")
+@derived(first_dtype)
+def test_queued(device: Device, draw: Draw, op: str, **row: Any) -> None:
+    judge_queue(device, [make(op, draw, **row), make(op, draw, declared()[op].other_sample, **row)])
 
 
 @rule("range.nan")

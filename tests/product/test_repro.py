@@ -90,12 +90,25 @@ def test_a_reserved_tensor_is_saved_as_its_live_blocks(cli, vendor_stack, method
     assert "k_cache [132096, 16, 8, 128] (reserved" in done.stdout
     assert sum(path.stat().st_size for path in folder.iterdir()) < 1 << 24
     script = run_script(folder, vendor_stack)
-    assert (script.returncode, script.stdout.splitlines()[0]) == (1, "WRONG on call 1"), script.stderr
+    assert (script.returncode, script.stdout.splitlines()[1]) == (1, "WRONG on call 1"), script.stderr
 
     # With the wrap taken out, the same script finds nothing wrong.
     source = folder.with_name("moved") / "repro.py"
     source.write_text(source.read_text().replace(str(1 << 31), str(1 << 40)))
-    assert run_script(source.parent, vendor_stack).stdout == "right\n"
+    assert run_script(source.parent, vendor_stack).stdout.splitlines()[-1] == "right"
+
+
+def test_a_wrong_choice_is_known_by_its_bits_and_another_choice_is_not_accused(cli, vendor_stack):
+    case = "sampling/argmax/dtype=bfloat16,vocabulary=1025,rows=33"
+    _, folder = reproduce(cli, "conformance.faults:argmax__ragged_tile_dropped", case)
+    script = run_script(folder, vendor_stack)
+    assert (script.returncode, script.stdout.splitlines()[1]) == (1, "WRONG on call 1"), script.stderr
+
+    source = folder.with_name("moved") / "repro.py"
+    source.write_text(source.read_text().replace(", 1024)", ", 2048)"))
+    mended = run_script(source.parent, vendor_stack)
+    assert mended.returncode == 0
+    assert mended.stdout.splitlines()[-1].startswith("not the wrong result")
 
 
 @pytest.mark.parametrize(("name", "case"), [("ThroughNumpy", BIAS), ("RefusesEverything", BIAS)])

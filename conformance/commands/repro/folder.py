@@ -19,14 +19,16 @@ from conformance.device.tracing import Saved, Trace
 from conformance.harness.boundary import cleaned
 from conformance.harness.runtime import die_with_parent
 from conformance.ops.declaration import Answer, Call
-from conformance.ops.judge import BIAS_LIMIT, REPEATS
+from conformance.ops.judge import BIAS_LIMIT, REPEATS, check_outputs
 from conformance.oracle.rounding import Expected
+from conformance.oracle.rules import Observations, Violation
 from conformance.oracle.tensors import Sparse, dense
 from reports import secrets, text
 from reports.record import Case, Stack
 
 SCRIPT = "repro.py"
 CANNOT_RUN = 3
+NOT_AS_RECORDED = "not the wrong result that was recorded; several are right, so let the suite judge this one"
 RAISED = "the device raised "
 
 
@@ -74,6 +76,24 @@ def expected_values(answer: Answer, case: Case) -> dict[str, Tensor]:
     return values if answer.blocks is None else values | {"blocks": answer.blocks}
 
 
+def expectations(call: Call, trace: Trace, case: Case) -> dict[str, dict[str, Tensor]]:
+    """By output. Where several results are right only the suite can judge one, so the script gets the wrong one."""
+    if not call.op.for_choice:
+        return {name: expected_values(answer, case) for name, answer in call.answers().items()}
+    if trace.results.keys() == set(call.outputs) and is_wrong(call, trace.results):
+        return {name: {"wrong": result} for name, result in trace.results.items()}
+    return {name: {} for name in call.outputs}
+
+
+def is_wrong(call: Call, results: dict[str, Tensor]) -> bool:
+    observed = Observations()
+    try:
+        check_outputs(observed, call, {**results}, call.op.rule)
+    except Violation:
+        return True
+    return bool(observed.shortfalls)
+
+
 def kernel_source(number: int, call: Call, trace: Trace, through_adapter: bool) -> str:
     lines, variables = trace.lines, trace.outputs
     if through_adapter:
@@ -104,6 +124,7 @@ def script(repro: Reproduction, through_adapter: bool) -> str:
         bias_limit=BIAS_LIMIT if case.rule == "precision.bias" else None,
         raises=ascii(repro.exception),
         kernels="\n\n\n".join([*kernels, f"KERNELS = [{names}]"]),
+        clear=ascii(NOT_AS_RECORDED if repro.calls[0].op.for_choice else "right"),
         turns=REPEATS if needs_history else 1,
     )
 
@@ -129,7 +150,7 @@ def try_script(folder: Path, repro: Reproduction, ambient: dict[str, str], secon
     if done.returncode == CANNOT_RUN:
         return False, text.line(cleaned(done.stdout.rpartition("CANNOT RUN: ")[2]))
     if repro.case.status == "crashed":
-        reached = re.findall("^(?:calling|WRONG|right)", done.stdout, re.MULTILINE)
+        reached = re.findall("^(?:calling|WRONG|right|not the)", done.stdout, re.MULTILINE)
         shows = reached == ["calling"] and (done.returncode < 0) == bool(repro.case.signal)
     elif repro.exception:
         shows = "WRONG: the call raised" in done.stdout
@@ -167,7 +188,7 @@ def write(folder: Path, repro: Reproduction, ambient: dict[str, str], seconds: f
     case = repro.case
     folder.mkdir(parents=True, exist_ok=True)
     torch.save([{"inputs": trace.inputs, "constants": trace.constants} for trace in repro.traces], folder / "inputs.pt")
-    answers = [{name: expected_values(one, case) for name, one in call.answers().items()} for call in repro.calls]
+    answers = [expectations(call, trace, case) for call, trace in zip(repro.calls, repro.traces, strict=True)]
     torch.save(answers, folder / "expected.pt")
     (folder / "stack.json").write_bytes(msgspec.json.format(msgspec.json.encode(repro.stack)))
     (folder / SCRIPT).write_text(script(repro, through_adapter=False))
@@ -186,6 +207,7 @@ def write(folder: Path, repro: Reproduction, ambient: dict[str, str], seconds: f
         summary.append(f"These variables look secret, so set them yourself: {', '.join(repro.secret_variables)}")
     lines = [f"{case.id} is {case.status} on {case.backend}: {case.cause}", "", f"Message: {case.message}", ""]
     lines += [*summary, f"Run it with: python {SCRIPT}"]
-    lines.append("expected.pt holds float64 values with a bound for each; stack.json, the versions.")
+    held = "the wrong result" if repro.calls[0].op.for_choice else "float64 values with a bound for each"
+    lines.append(f"expected.pt holds {held}; stack.json, the versions.")
     (folder / "README.txt").write_text("".join(text.line(line, 5000) + "\n" for line in lines), encoding="utf-8")
     return shows, "\n".join(text.line(line, 2000) for line in summary)
