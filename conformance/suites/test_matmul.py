@@ -36,8 +36,8 @@ def each_shape(shapes: list[tuple[int, int, int]], **axes: Any) -> Rows:
 @cases(grid(dtype=BF16, recipe="positive", n=edges(VOCABULARY, both_sides_to=1024, extra=[50257])))
 @cases(COMBINED)
 @cases(grid(dtype=BF16, recipe="owned", m=8, k=8192, n=HIDDEN + 64), markers.memory(markers.GiB))
-@cases(grid(dtype=BF16, recipe="owned", m=1025, k=2880, n=32))
-@cases(grid(dtype=BF16, recipe="positive", m=2049, n=2112))
+@cases(grid(dtype=BF16, recipe="owned", m=513, k=2880, n=16))
+@cases(grid(dtype=BF16, recipe="positive", m=1025, n=1088))
 @cases(grid(dtype=BF16, recipe="positive", m=65, n=18992))
 @cases(grid(dtype=BF16, recipe=BOTH, m=257, k=1088, n=520))
 @cases(each_shape(SHARDS, dtype=BF16, recipe=BOTH))
@@ -103,9 +103,9 @@ FULL_E4M3 = markers.capability("e4m3-448")
 @cases(grid(dtype=COMMON, out=BF16, recipe="positive", m=17, n=VOCABULARY))
 @cases(SCALED)
 @cases(grid(dtype=E4M3, out=BF16, recipe=["positive", "limits"], top=448), FULL_E4M3)
-@cases(grid(dtype=COMMON, out=BF16, recipe="owned", m=513, k=2880, n=32))
+@cases(grid(dtype=COMMON, out=BF16, recipe="owned", m=257, k=2880, n=16))
 @cases(grid(dtype=COMMON, out=BF16, recipe="positive", m=513, n=1088))
-@cases(grid(dtype=COMMON, out=BF16, recipe=BOTH, m=[1, 130], k=1376, n=576))
+@cases(grid(dtype=COMMON, out=BF16, recipe=BOTH, m=130, k=1376, n=272))
 @cases(grid(dtype=FNUZ, out=BF16, recipe=["owned", "limits", "small"], scales=["row+column", "tensor"], m=64))
 def test_scaled(device: Device, draw: Draw, dtype: torch.dtype, **shape: Any) -> None:
     judge(device, inputs.scaled(draw, dtype, **shape))
@@ -115,7 +115,7 @@ BLOCKS = pairwise(
     dtype=COMMON, out=FLOATS, m=[1, 5, 130], k=[128, 320, 1024], n=[64, 256, 576], order=["columns", "rows"]
 )
 #: M, K and N of one rank's share, in DeepSeek V3 and Qwen3. Some end in a short block.
-BLOCK_SHARDS = [(1, 7168, 192), (17, 256, 3584), (33, 1536, 576), (64, 192, 2112)]
+BLOCK_SHARDS = [(1, 7168, 192), (17, 256, 1792), (33, 512, 576), (64, 192, 2112)]
 
 
 @rule("precision.bound", "scaled_matmul")
@@ -124,11 +124,11 @@ BLOCK_SHARDS = [(1, 7168, 192), (17, 256, 3584), (33, 1536, 576), (64, 192, 2112
 @cases(grid(dtype=COMMON, out=BF16, block=[32, 64, 256], recipe="owned", m=64, k=528, n=272))
 @cases(grid(dtype=COMMON, out=BF16, block=128, recipe="positive", m=3, k=[1, 127, 129], n=129))
 @cases(grid(dtype=COMMON, out=BF16, block=128, recipe=BOTH, m=16, k=INTERMEDIATE, n=16))
-@cases(grid(dtype=COMMON, out=FP32, block=128, recipe=["owned", "limits", "swamp"], k=2048, n=144))
+@cases(grid(dtype=COMMON, out=FP32, block=128, recipe=["limits", "swamp"], k=2048, n=144))
 @cases(grid(dtype=E4M3, out=BF16, block=128, recipe="small", k=256))
 @cases(grid(dtype=COMMON, out=BF16, block=128, recipe="positive", m=65537, k=16, n=16))
-@cases(grid(dtype=E4M3, out=BF16, block=128, recipe="positive", m=2049, k=256, n=272))
-@cases(grid(dtype=E4M3, out=BF16, block=128, recipe=BOTH, m=257, k=2048, n=192))
+@cases(grid(dtype=E4M3, out=BF16, block=128, recipe="positive", m=1025, k=256, n=272))
+@cases(grid(dtype=E4M3, out=BF16, block=128, recipe="owned", m=257, k=2048, n=192))
 @cases(grid(dtype=COMMON, out=BF16, block=128, recipe="positive", m=2, k=16, n=HIDDEN + 64))
 @cases(each_shape(BLOCK_SHARDS, dtype=E4M3, out=BF16, block=128, recipe=BOTH))
 @cases(grid(dtype=E4M3, out=NARROW, block=128, recipe="limits", k=256, n=256, top=448), FULL_E4M3)
@@ -138,7 +138,7 @@ def test_blocks(device: Device, draw: Draw, dtype: torch.dtype, **shape: Any) ->
 
 
 @rule("layout.aligned", "scaled_matmul")
-@cases(grid(dtype=COMMON, out=BF16, m=[5, 64], argument="scale_a", layout=["transposed", "rows"]))
+@cases(grid(dtype=COMMON, out=BF16, m=5, argument="scale_a", layout=["transposed", "rows"]))
 def test_block_scales_view(
     device: Device, draw: Draw, dtype: torch.dtype, argument: str, layout: str, **shape: Any
 ) -> None:

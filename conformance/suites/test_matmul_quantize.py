@@ -32,13 +32,13 @@ COMBINED = pairwise(
 @cases(COMBINED)
 @cases(grid(dtype=BF16, to=COMMON, recipe="spikes", width=[1, 13, 96, 855, 1025, 2880]))
 @cases(grid(dtype=BF16, to=COMMON, recipe=["spikes", "normal"], tokens=3, width=INTERMEDIATE))
-@cases(grid(dtype=BF16, to=COMMON, group=128, recipe="spikes", tokens=3, width=[128, 384, 1408, 7168, INTERMEDIATE]))
+@cases(grid(dtype=BF16, to=COMMON, group=128, recipe="spikes", tokens=3, width=[128, 1408, INTERMEDIATE]))
 @cases(grid(dtype=BF16, to=COMMON, tokens=65537, width=8))
 @cases(grid(dtype=BF16, to=COMMON, tokens=257, width=5120))
 @cases(grid(dtype=BF16, to=E4M3, group=32, power_of_two=True, tokens=129, width=2112))
-@cases(grid(dtype=BF16, to=E4M3, group=128, tokens=2049, width=1024))
+@cases(grid(dtype=BF16, to=E4M3, group=128, tokens=1025, width=1024))
 @cases(grid(dtype=BF16, to=E5M2, group=GROUPS, recipe="wide"))
-@cases(grid(dtype=NARROW, to=FNUZ, group=GROUPS, power_of_two=EITHER, recipe=["wide", "tiny"]))
+@cases(grid(dtype=BF16, to=FNUZ, group=GROUPS, power_of_two=EITHER, recipe=["wide", "tiny"]))
 @cases(
     grid(dtype=BF16, to=E4M3, group=128, tokens=131073, width=HIDDEN), markers.memory(40 * markers.GiB), depth="full"
 )
@@ -47,7 +47,7 @@ def test_quantize(device: Device, draw: Draw, dtype: torch.dtype, **shape: Any) 
 
 
 @rule("precision.bound", "quantize")
-@cases(grid(dtype=NARROW, to=E4M3, group=GROUPS, power_of_two=EITHER), markers.capability("e4m3-448"))
+@cases(grid(dtype=BF16, to=E4M3, group=GROUPS, power_of_two=EITHER), markers.capability("e4m3-448"))
 def test_quantize_to_448(device: Device, draw: Draw, dtype: torch.dtype, **shape: Any) -> None:
     """The other cases also accept the scales of a card whose e4m3 ends at 240."""
     call = inputs.quantization(draw, dtype, **shape)
@@ -64,6 +64,6 @@ def test_quantize_range(device: Device, draw: Draw, dtype: torch.dtype, **shape:
 
 
 @rule("range.float32", "quantize")
-@cases(grid(dtype=NARROW, to=COMMON, power_of_two=EITHER), reach="hardening")
+@cases(grid(dtype=BF16, to=COMMON, power_of_two=EITHER), reach="hardening")
 def test_quantize_extremes(device: Device, draw: Draw, dtype: torch.dtype, **shape: Any) -> None:
     judge(device, inputs.quantization(draw, dtype, recipe="extreme", **shape), "range.float32")

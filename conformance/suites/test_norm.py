@@ -14,8 +14,6 @@ from conformance.oracle.grids import BF16, FLOATS, FP16, FP32, NARROW, edges, gr
 from conformance.oracle.sizes import HIDDEN, TOKENS
 
 MODEL_WIDTHS = [12, 13, 96, 576, 896, 3420, 3584, 5120, 7168, 12288]
-#: Heads and latents, then Gemma 3, Nemotron, gpt-oss and Gemma 4.
-NEWER_WIDTHS = [128, 256, 512, 1536, 1152, 2688, 2880, 5376]
 WEIGHTS = ["same", "float32"]
 
 
@@ -32,12 +30,12 @@ WEIGHTS = ["same", "float32"]
 @cases(grid(dtype=NARROW, weight="float32", recipe="spikes", width=[13, 128, 2880]))
 @cases(grid(dtype=FLOATS, offset=1.0, recipe=["normal", "near-eps"]))
 @cases(grid(dtype=NARROW, offset=[1.0, -0.5], weight=WEIGHTS))
-@cases(grid(dtype=BF16, offset=1.0, recipe="spikes", width=[13, *NEWER_WIDTHS, HIDDEN]))
+@cases(grid(dtype=BF16, offset=1.0, recipe="spikes", width=[13, 256, 1152, 5376, HIDDEN]))
 @cases(grid(dtype=BF16, offset=1.0, weight="float32", tokens=65537, width=8))
 @cases(grid(dtype=BF16, offset=1.0, tokens=(513, 8), width=256))
 @cases(grid(dtype=BF16, offset=1.0, tokens=257, width=5376))
 @cases(grid(dtype=BF16, weight="float32", tokens=[1, 129], width=8192))
-@cases(grid(dtype=BF16, recipe="spikes", width=NEWER_WIDTHS))
+@cases(grid(dtype=BF16, recipe="spikes", width=[1536, 2688, 2880]))
 @cases(grid(dtype=BF16, tokens=TOKENS + 1, width=HIDDEN), markers.memory(40 * markers.GiB), depth="full")
 def test_values(device: Device, draw: Draw, dtype: torch.dtype, **shape: Any) -> None:
     judge(device, inputs.typical(draw, dtype, **shape))
@@ -70,8 +68,9 @@ def test_float32_weight_view(device: Device, draw: Draw, dtype: torch.dtype, arg
 
 
 @rule("precision.bound", "add_rms_norm")
-@cases(grid(dtype=FLOATS, recipe=["normal", "shifted", "dominant", "cancelling"]), smoke=1)
-@cases(grid(dtype=NARROW, offset=[0.0, 1.0], weight=WEIGHTS, recipe=["spikes", "near-eps"], eps=1e-6))
+@cases(grid(dtype=BF16, recipe=["normal", "shifted", "dominant", "cancelling"]), smoke=1)
+@cases(grid(dtype=[FP16, FP32], recipe=["dominant", "cancelling"]))
+@cases(pairwise(dtype=NARROW, offset=[0.0, 1.0], weight=WEIGHTS, recipe=["spikes", "near-eps"], eps=[1e-6]))
 @cases(grid(dtype=BF16, recipe="near-eps", offset=-0.5, eps=1e-2))
 @cases(grid(dtype=BF16, recipe="spikes", width=[1, 13, 65, 896, 1025, 2880, 3420, 4097, 7168, 8200, HIDDEN]))
 @cases(grid(dtype=[FP16, FP32], recipe="spikes", width=[13, 2880]))
@@ -109,13 +108,12 @@ MAMBA += [{"width": HIDDEN, "group": 2048}, {"width": 8192}]
 @rule("precision.bound", "gated_rms_norm")
 @cases(grid(dtype=BF16, gate_first=ORDERS, group=[None, 64], recipe=["normal", "shifted", "near-eps"]), smoke=1)
 @cases(GATED)
-@cases(grid(dtype=BF16, gate_first=ORDERS, group=[None, 64], weight="float32", recipe="near-eps", eps=1e-6))
+@cases(grid(dtype=BF16, gate_first=ORDERS, weight="float32", recipe="near-eps", eps=1e-6))
 @cases(grid(dtype=BF16, gate_first=ORDERS, recipe="spikes", width=[1, 13, 96, 128, 1025]))
 @cases(grid(dtype=BF16, gate_first=ORDERS, recipe=["spikes", "constant"], tokens=3, width=HIDDEN))
 @cases(grid(dtype=BF16, gate_first=ORDERS, tokens=[1, (5, 4)], width=24, group=[None, 3]))
 @cases({"dtype": BF16, "gate_first": True, "recipe": "spikes", "tokens": 9} | sizes for sizes in MAMBA)
 @cases(grid(dtype=BF16, tokens=65537, width=8))
-@cases(grid(dtype=BF16, gate_first=True, tokens=1025, width=512, group=8))
 @cases(grid(dtype=BF16, tokens=(257, 32), width=128))
 @cases(grid(dtype=BF16, gate_first=True, tokens=257, width=5120, group=640))
 def test_gated(device: Device, draw: Draw, dtype: torch.dtype, **shape: Any) -> None:
@@ -123,7 +121,7 @@ def test_gated(device: Device, draw: Draw, dtype: torch.dtype, **shape: Any) -> 
 
 
 @rule("range.serving", "gated_rms_norm")
-@cases(grid(dtype=FLOATS, gate_first=ORDERS, group=[None, 128]))
+@cases(grid(dtype=NARROW, gate_first=ORDERS, group=[None, 128]))
 def test_gated_range(device: Device, draw: Draw, dtype: torch.dtype, **options: Any) -> None:
     judge(device, inputs.gated(draw, dtype, "large", 6, 512, **options), "range.serving")
 

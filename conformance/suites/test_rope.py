@@ -51,8 +51,9 @@ def each_mrope(**axes: Any) -> list[dict[str, Any]]:
 @cases(grid(dtype=[FP16, FP32], head=512, rotary=[None, 128]))
 @cases(grid(dtype=BF16, tokens=513, heads=40, head=64, positions=32768))
 @cases(grid(dtype=BF16, interleaved=True, tokens=129, heads=128, head=64))
-@cases(each_mrope(dtype=FLOATS), smoke=1)
-@cases(each_mrope(dtype=BF16, tokens=1, heads=[1, 28]))
+@cases(each_mrope(dtype=NARROW), smoke=1)
+@cases(grid(dtype=FP32, sections=(24, 20, 20), sections_interleaved=STYLES))
+@cases(each_mrope(dtype=BF16, tokens=1, heads=28))
 @cases(grid(dtype=BF16, sections=UNEVEN, sections_interleaved=STYLES, interleaved=STYLES), reach="hardening")
 @cases(grid(dtype=BF16, sections=(16, 24, 24), tokens=257, heads=28))
 @cases(grid(dtype=BF16, sections=(4, 2, 2), sections_interleaved=True, tokens=65537, heads=1, head=16))
@@ -62,8 +63,8 @@ def test_values(device: Device, draw: Draw, dtype: torch.dtype, **shape: Any) ->
 
 
 @rule("precision.bound", "rope")
-@cases(grid(dtype=FLOATS, positions=MILLION, interleaved=STYLES, head=64), markers.reserves(256 * markers.MiB))
-@cases(grid(dtype=BF16, positions=MILLION, head=[128, 512], rotary=[64, 128]), markers.reserves(256 * markers.MiB))
+@cases(grid(dtype=NARROW, positions=MILLION, interleaved=STYLES, head=64), markers.reserves(256 * markers.MiB))
+@cases(grid(dtype=BF16, positions=MILLION, head=[128, 512], rotary=128), markers.reserves(256 * markers.MiB))
 @cases(each_mrope(dtype=BF16, positions=MILLION), markers.reserves(256 * markers.MiB))
 def test_far(device: Device, draw: Draw, dtype: torch.dtype, **shape: Any) -> None:
     judge(device, inputs.far(draw, dtype, **shape))

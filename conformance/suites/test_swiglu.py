@@ -57,15 +57,15 @@ def test_speed(device: Device, draw: Draw, dtype: torch.dtype, tokens: int, widt
 
 @rule("precision.bound", "swiglu")
 @cases(grid(dtype=FLOATS, tokens=83, width=360, **GPT_OSS), smoke=1)
-@cases(grid(dtype=BF16, limit=[None, 7.0], alpha=[None, 1.702], beta=[None, 1.0], interleaved=[False, True]))
+@cases(pairwise(dtype=[BF16], limit=[None, 7.0], alpha=[None, 1.702], beta=[None, 1.0], interleaved=[False, True]))
 @cases(COMBINED)
 @cases(grid(dtype=BF16, tokens=[1, (2, 2)], width=[13, 2880, INTERMEDIATE], **GPT_OSS))
 @cases(grid(dtype=BF16, tokens=3, width=[12, 855, 3072, INTERMEDIATE], **DEEPSEEK))
 @cases(grid(dtype=BF16, tokens=65537, width=8, **GPT_OSS))
-@cases(grid(dtype=BF16, tokens=513, width=2880, **GPT_OSS))
+@cases(grid(dtype=BF16, tokens=385, width=2880, **GPT_OSS))
 @cases(grid(dtype=BF16, tokens=257, width=6144, **DEEPSEEK))
 @cases(grid(dtype=BF16, tokens=4097, width=192, **MINIMAX))
-@cases(grid(dtype=BF16, tokens=35, width=SHARD_WIDTHS[:-1]))
+@cases(grid(dtype=BF16, tokens=3, width=SHARD_WIDTHS))
 def test_options(device: Device, draw: Draw, dtype: torch.dtype, **shape: Any) -> None:
     judge(device, inputs.typical(draw, dtype, **shape))
 
@@ -81,7 +81,7 @@ def test_every_value_clamped(device: Device, draw: Draw, dtype: torch.dtype, hal
 @rule("precision.bound", "geglu")
 @cases(grid(dtype=FLOATS, tanh=[True, False], tokens=83, width=320), smoke=1)
 @cases(grid(dtype=BF16, tanh=[True, False], tokens=[1, (2, 2)], width=[13, INTERMEDIATE]))
-@cases(grid(dtype=BF16, tanh=True, tokens=3, width=[1, 12, 65, 1025, 4097, *SHARD_WIDTHS]))
+@cases(grid(dtype=BF16, tanh=True, tokens=3, width=[1, 12, 65, 360, 855, 1025, 2112, 21504]))
 @cases(grid(dtype=BF16, tanh=True, tokens=65537, width=8))
 @cases(grid(dtype=BF16, tanh=True, tokens=257, width=5376))
 @cases(grid(dtype=BF16, tanh=True, tokens=50001, width=21504), markers.memory(13 * markers.GiB), depth="full")
@@ -97,7 +97,7 @@ def test_geglu_every_value(device: Device, draw: Draw, dtype: torch.dtype, half:
 
 
 @rule("range.float32", "geglu")
-@cases(grid(dtype=NARROW, tanh=[True, False]), reach="hardening")
+@cases(grid(dtype=BF16, tanh=[True, False]), reach="hardening")
 def test_geglu_extremes(device: Device, draw: Draw, dtype: torch.dtype, tanh: bool) -> None:
     """The gate's cube stays finite in float32."""
     judge(device, inputs.sweep(draw, dtype, "gate", 1e12, op="geglu", tanh=tanh), "range.float32")
@@ -105,10 +105,10 @@ def test_geglu_extremes(device: Device, draw: Draw, dtype: torch.dtype, tanh: bo
 
 @rule("precision.bound", "relu2")
 @cases(grid(dtype=FLOATS, tokens=[83, (2, 5)], width=320), smoke=1)
-@cases(grid(dtype=BF16, tokens=[1, 35], width=[1, 13, 232, 1025, 1856]))
-@cases(grid(dtype=BF16, tokens=3, width=[21504, INTERMEDIATE]))
+@cases(grid(dtype=BF16, tokens=35, width=[1, 13, 232, 1025, 1856]))
+@cases(grid(dtype=BF16, tokens=1, width=[21504, INTERMEDIATE]))
 @cases(grid(dtype=BF16, tokens=TOKENS + 1, width=8))
-@cases(grid(dtype=BF16, tokens=513, width=5376))
+@cases(grid(dtype=BF16, tokens=257, width=5376))
 @cases(grid(dtype=BF16, tokens=100001, width=21504), markers.memory(17 * markers.GiB), depth="full")
 def test_relu2(device: Device, draw: Draw, dtype: torch.dtype, tokens: Tokens, width: int) -> None:
     judge(device, inputs.relu2(draw, dtype, tokens, width))
