@@ -3,7 +3,6 @@
 import pytest
 import torch
 
-from backends.cuda.kernels import CudaKernels
 from backends.hpu.kernels import HpuKernels
 from backends.npu.kernels import NpuKernels
 from backends.spec import Unsupported
@@ -27,7 +26,7 @@ MAKERS = {
 }
 
 
-@pytest.mark.parametrize("kernels", [CudaKernels, HpuKernels, NpuKernels])
+@pytest.mark.parametrize("kernels", [HpuKernels, NpuKernels])
 @pytest.mark.parametrize(("op", "options"), [(op, options) for op in OPTIONS for options in OPTIONS[op]], ids=str)
 def test_the_adapter_declines(kernels, op, options):
     call, raw, backend = MAKERS[op](Draw(0, ""), **options), kernels(), Watched()

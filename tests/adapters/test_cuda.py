@@ -1,7 +1,6 @@
 """No GPU: CPU kernels stand behind torch's real CUDA-only schemas, and meta tensors meet its real layout checks."""
 
 import ctypes
-import warnings
 from contextlib import nullcontext
 from types import SimpleNamespace
 from uuid import UUID
@@ -10,61 +9,11 @@ import pytest
 import torch
 
 from backends import Unsupported
-from backends.cuda import CudaBackend, CudaCudnnBackend, CudaEfficientBackend, CudaFlashBackend, driver, host, kernels
-from tests.adapters import expected
+from backends.cuda import CudaBackend, CudaCudnnBackend, CudaEfficientBackend, CudaFlashBackend, driver, host
+from tests.adapters import cuda_stand_in, expected
 
-pytestmark = pytest.mark.skipif(torch.__version__ < "2.13", reason="the stand-in kernels follow torch 2.13's schemas")
+pytestmark = cuda_stand_in.NEEDS_SCHEMAS
 E4M3 = torch.float8_e4m3fn
-
-
-@pytest.fixture
-def gpu(monkeypatch):
-    """The rules of torch's CUDA dispatcher, and its two raw kernels with their own conventions."""
-
-    def choice(q, k, v, attn_mask=None, is_causal=False, scale=None, enable_gqa=False):
-        switches = torch.backends.cuda
-        assert enable_gqa or q.shape[1] == k.shape[1]
-        if switches.flash_sdp_enabled() and attn_mask is None and q.dtype != torch.float32 and q.shape[2]:
-            return kernels.FLASH.value
-        if switches.mem_efficient_sdp_enabled() and not enable_gqa and q.shape[2]:
-            return kernels.EFFICIENT.value
-        if switches.math_sdp_enabled():
-            return kernels.SDPBackend.MATH.value
-        for text in ("cuDNN attention kernel not used because:", "cuDNN attention has been runtime disabled.", "No."):
-            warnings.warn(f"{text} (Triggered internally at sdp_utils.cpp:1.)", stacklevel=1)
-        raise RuntimeError("No available kernel. Aborting execution.")
-
-    def flash(q, k, v, totals, key_totals, most, most_keys, dropout, causal, debug, *, scale, **options):
-        window = options["window_size_left"] + 1 if "window_size_left" in options else None
-        assert options.get("window_size_right", 0) == 0
-        assert (dropout, q.shape[-1] % 8) == (0, 0)
-        if totals is None:
-            out = expected.dense(*(t.transpose(1, 2) for t in (q, k, v)), scale, causal, window).transpose(1, 2)
-        else:
-            assert totals.dtype == key_totals.dtype == torch.int32
-            assert (most, most_keys) == (totals.diff().max(), key_totals.diff().max())
-            if "block_table" in options:
-                assert k.shape[1] % 256 == 0
-                out = expected.paged(q, k, v, options["block_table"], options["seqused_k"], scale, window)
-            else:
-                out = expected.packed(q, k, v, totals, key_totals, scale, causal, window)
-        return out.to(q.dtype), *[torch.empty(0)] * 4
-
-    def efficient(q, k, v, bias, totals, key_totals, most, most_keys, dropout, mask_type, lse=False, *, scale):
-        assert (mask_type, q.shape[2]) == (2, k.shape[2])
-        out = expected.dense(*(t.transpose(1, 2) for t in (q, k, v)), scale, True).transpose(1, 2)
-        return out.to(q.dtype), *[torch.empty(0)] * 3, 0, 0
-
-    def front_end(*args, attend=torch.nn.functional.scaled_dot_product_attention, **options):
-        with kernels.sdpa_kernel(kernels.SDPBackend.MATH):
-            return attend(*args, **options)
-
-    monkeypatch.setattr(torch, "_fused_sdp_choice", choice)
-    monkeypatch.setattr(kernels.F, "scaled_dot_product_attention", front_end)
-    with torch.library._scoped_library("aten", "IMPL") as library:
-        library.impl("_flash_attention_forward", flash, "CPU")
-        library.impl("_efficient_attention_forward", efficient, "CPU")
-        yield
 
 
 def close(got, wanted):

@@ -1,0 +1,150 @@
+"""8-bit and 4-bit products on cuBLASLt and tinygemm."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from backends.kernels import TorchKernels
+from backends.machine import release
+from backends.spec import Unsupported
+
+INT_MM_ROWS = 32  #: `_int_mm` refuses 16 rows or fewer.
+FP8_BLOCK = 128
+SCALE_ALIGNMENT = 4  #: Each column of block scales is a multiple of so many long.
+INT4_GROUPS = (32, 64, 128, 256)
+#: The rows of x, the rows of the weight and the channels in one tile of the int4 kernel.
+TILE_M, TILE_N, TILE_K = 16, 8, 16
+MOST_TILES = 65535  #: Along M and along N, which are a grid's y and z.
+
+
+def toolkit() -> tuple[int, ...]:
+    """The CUDA release that torch was built with."""
+    return release(torch.version.cuda or "")
+
+
+def has_block_kernel(a: Tensor, b: Tensor, block: int) -> bool:
+    """torch 2.9 has the kernel too, but passes it unpadded scales, which are misread at most depths."""
+    if torch.__version__ < "2.10" or toolkit() < (12, 9) or torch.cuda.get_device_capability(a.device)[0] != 9:
+        return False
+    has_sizes = all(0 < t.numel() < 2**31 for t in (a, b))
+    return has_sizes and block == FP8_BLOCK and a.dtype == b.dtype == torch.float8_e4m3fn
+
+
+def in_whole_blocks(codes: Tensor, rows: int) -> Tensor:
+    """Row-major, with zeros up to a multiple of `rows` and a whole block of channels."""
+    padding = 0, -codes.shape[1] % FP8_BLOCK, 0, -len(codes) % rows
+    if any(padding):
+        codes = F.pad(codes.view(torch.uint8), padding).view(codes.dtype)
+    return codes.contiguous()
+
+
+def in_padded_columns(scales: Tensor) -> Tensor:
+    rows, columns = scales.shape
+    padded = scales.new_ones(columns, rows + -rows % SCALE_ALIGNMENT).t()
+    padded[:rows] = scales
+    return padded
+
+
+def has_int4_kernel(x: Tensor, codes: Tensor, scales: Tensor) -> bool:
+    """Before torch 2.5 the weight was packed otherwise."""
+    if torch.__version__ < "2.5" or toolkit() < (12,) or torch.cuda.get_device_capability(x.device)[0] < 8:
+        return False
+    tokens, (width, depth) = x.shape[:-1].numel(), codes.shape
+    fits_grid = 0 < tokens <= MOST_TILES * TILE_M and 0 < width <= MOST_TILES * TILE_N
+    fits_offsets = max(x.numel(), codes.numel(), tokens * width) < 2**31
+    has_tiles = width % TILE_N == 0 and depth // scales.shape[1] in INT4_GROUPS
+    return x.dtype == torch.bfloat16 and fits_grid and fits_offsets and has_tiles
+
+
+def int4_weight(codes: Tensor) -> Tensor:
+    pairs = codes[:, 0::2] << 4 | codes[:, 1::2]
+    inner_tiles = next(count for count in (8, 4, 2) if codes.shape[1] % (count * TILE_K) == 0)
+    return torch._convert_weight_to_int4pack(pairs.contiguous(), inner_tiles)
+
+
+def int4_scales(scales: Tensor, zeros: Tensor | None) -> Tensor:
+    """`[groups,N,2]`, for a kernel whose weight is `(code - 8) * scale + offset`."""
+    offsets = torch.zeros_like(scales) if zeros is None else (8 - zeros.to(scales.dtype)) * scales
+    return torch.stack([scales.t(), offsets.t()], 2).contiguous()
+
+
+class CudaMatmul(TorchKernels):
+    def scaled_matmul(
+        self,
+        a: Tensor,
+        b: Tensor,
+        scale_a: Tensor,
+        scale_b: Tensor,
+        *,
+        out_dtype: torch.dtype,
+        block: int | None = None,
+    ) -> Tensor:
+        if block is not None and has_block_kernel(a, b, block):
+            return self.block_matmul(a, b, scale_a, scale_b, out_dtype)
+        if block is not None:
+            return super().scaled_matmul(a, b, scale_a, scale_b, out_dtype=out_dtype, block=block)
+        multiple = 8 if a.dtype == torch.int8 else 16
+        if b.shape[0] % multiple or b.shape[1] % multiple:
+            raise Unsupported(f"cuBLASLt multiplies {a.dtype} only where K and N are multiples of {multiple}")
+        # cuBLASLt takes 8-bit weights column-major.
+        a, b = a.contiguous(), b.t().contiguous().t()
+        if a.dtype != torch.int8:
+            return self.fp8_matmul(a, b, scale_a, scale_b, out_dtype)
+        self.ran("_int_mm, mul", fused=False)
+        product = torch._int_mm(F.pad(a, (0, 0, 0, max(0, INT_MM_ROWS - len(a)))), b)[: len(a)]
+        return (product * scale_a * scale_b).to(out_dtype)
+
+    def fp8_matmul(self, a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, out_dtype: torch.dtype) -> Tensor:
+        def product(left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
+            out = torch._scaled_mm(a, b, scale_a=left, scale_b=right, out_dtype=dtype, use_fast_accum=False)
+            return out if isinstance(out, Tensor) else out[0]  # Before torch 2.5 it came with an amax.
+
+        capability = torch.cuda.get_device_capability(a.device)
+        if capability < (8, 9):
+            raise Unsupported("fp8 matmul needs compute capability 8.9 or later")
+        if a.dtype == b.dtype == torch.float8_e5m2:
+            raise Unsupported("cuBLASLt does not multiply two float8_e5m2 matrices")
+        if scale_a.numel() == scale_b.numel() == 1:
+            self.ran("_scaled_mm", fused=True)
+            return product(scale_a, scale_b, out_dtype)
+        # The one row-wise form that every release since 2.5 has.
+        row_wise = capability[0] == 9 and (b.dtype, out_dtype) == (torch.float8_e4m3fn, torch.bfloat16)
+        if row_wise and torch.__version__ >= "2.5":
+            self.ran("_scaled_mm (row-wise)", fused=True)
+            rows, columns = scale_a.expand(len(a), 1), scale_b.expand(1, b.shape[1])
+            return product(rows.contiguous(), columns.contiguous(), out_dtype)
+        self.ran("_scaled_mm, mul", fused=False)
+        one = scale_a.new_ones(1, 1)
+        return (product(one, one, torch.float32) * scale_a * scale_b).to(out_dtype)
+
+    def block_matmul(self, a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, out_dtype: torch.dtype) -> Tensor:
+        self.ran("scaled_mm (1x128, 128x128)", fused=True)
+        scale_a, scale_b = in_padded_columns(scale_a), in_padded_columns(scale_b)
+        # Not every release takes a short last block.
+        left, right = in_whole_blocks(a, SCALE_ALIGNMENT), in_whole_blocks(b.t(), FP8_BLOCK).t()
+        # torch tests the kernel with these two result types only.
+        dtype = torch.bfloat16 if out_dtype == torch.bfloat16 else torch.float32
+        by_row, by_block = F.ScalingType.BlockWise1x128, F.ScalingType.BlockWise128x128
+        product = F.scaled_mm(left, right, scale_a, by_row, scale_b, by_block, output_dtype=dtype)
+        return product[: len(a), : b.shape[1]].to(out_dtype)
+
+    def dequant_linear(
+        self,
+        x: Tensor,
+        codes: Tensor,
+        scales: Tensor,
+        *,
+        format: str,
+        zeros: Tensor | None = None,
+        global_scale: float = 1.0,
+    ) -> Tensor:
+        # torch's fp4 kernels take the activations to 4 bits too.
+        if format != "int4" or global_scale != 1 or not has_int4_kernel(x, codes, scales):
+            return super().dequant_linear(x, codes, scales, format=format, zeros=zeros, global_scale=global_scale)
+        self.ran("_weight_int4pack_mm", fused=True)
+        width, depth = codes.shape
+        rows = x.reshape(-1, depth).contiguous()
+        if rows.storage_offset() % 2:  # The kernel loads pairs of elements, and checks no address.
+            rows = rows.clone()
+        out = torch._weight_int4pack_mm(rows, int4_weight(codes), depth // scales.shape[1], int4_scales(scales, zeros))
+        return out.view(*x.shape[:-1], width)

@@ -1,0 +1,162 @@
+"""CPU forms of the kernels in torch's CUDA build, with the checks and conventions of its source. It shows an H100."""
+
+import warnings
+from contextlib import contextmanager
+from itertools import pairwise
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+NEEDS_SCHEMAS = pytest.mark.skipif(torch.__version__ < "2.13", reason="the stand-in follows torch 2.13's schemas")
+NARROW = torch.float16, torch.bfloat16
+
+
+def is_aligned(t, axes):
+    """Whether the start, and each step along these axes, is a multiple of 16 bytes."""
+    return all(step * t.element_size() % 16 == 0 for step in (t.storage_offset(), *map(t.stride, axes)))
+
+
+def choice(q, k, v, attn_mask=None, is_causal=False, scale=None, enable_gqa=False):
+    switches, heads = torch.backends.cuda, (q.shape[3], v.shape[3])
+    assert enable_gqa or q.shape[1] == k.shape[1]
+    can_fuse = q.shape[2] and k.shape[2] and all(t.stride(3) == 1 for t in (q, k, v))
+    fits_flash = attn_mask is None and q.dtype in NARROW and heads[0] == heads[1] <= 256
+    fits_efficient = not enable_gqa and all(head * q.element_size() % 16 == 0 for head in heads)
+    if switches.flash_sdp_enabled() and can_fuse and fits_flash:
+        return SDPBackend.FLASH_ATTENTION.value
+    if switches.mem_efficient_sdp_enabled() and can_fuse and fits_efficient:
+        return SDPBackend.EFFICIENT_ATTENTION.value
+    if switches.math_sdp_enabled():
+        return SDPBackend.MATH.value
+    for text in ("cuDNN attention kernel not used because:", "cuDNN attention has been runtime disabled.", "No."):
+        warnings.warn(f"{text} (Triggered internally at sdp_utils.cpp:1.)", stacklevel=1)
+    raise RuntimeError("No available kernel. Aborting execution.")
+
+
+def front_end(*args, attend=F.scaled_dot_product_attention, **options):
+    with sdpa_kernel(SDPBackend.MATH):
+        return attend(*args, **options)
+
+
+def attend(q, k, v, scale, no_key, causal, left=None, bias=0.0):
+    """Over `[...,S,H,D]`, with weights rounded to the dtype. `no_key` is the log-sum-exp where nothing is seen."""
+    dtype, group = q.dtype, q.shape[-2] // k.shape[-2]
+    q, k, v = (t.transpose(-2, -3).float() for t in (q, k.repeat_interleave(group, -2), v.repeat_interleave(group, -2)))
+    scores = q @ k.mT * scale + bias
+    behind = torch.arange(k.shape[-2] - q.shape[-2], k.shape[-2])[:, None] - torch.arange(k.shape[-2])
+    if causal:
+        scores.masked_fill_(behind < 0, -torch.inf)
+    if left is not None:
+        scores.masked_fill_(behind > left, -torch.inf)
+    peak = F.pad(scores, (0, 1), value=-torch.inf).amax(-1, keepdim=True).nan_to_num(torch.nan, neginf=0.0)
+    weights = (scores - peak).exp()
+    total = weights.sum(-1, keepdim=True)
+    out = weights.to(dtype).float() @ v / total.masked_fill(total == 0, 1.0)
+    return out.transpose(-2, -3).to(dtype), (peak + total.log()).masked_fill(total == 0, no_key)[..., 0]
+
+
+def flash(q, k, v, totals, key_totals, most, most_keys, dropout, causal, debug, *, scale, **options):
+    left, table = options.get("window_size_left"), options.get("block_table")
+    assert (dropout, q.shape[-1] % 8, options.get("window_size_right", 0)) == (0, 0, 0)
+    assert q.dtype == k.dtype == v.dtype in NARROW
+    assert q.shape[-1] == k.shape[-1] == v.shape[-1] <= 256
+    assert q.stride(-1) == k.stride(-1) == v.stride(-1) == 1
+    unused = [torch.empty(0)] * 3
+    if totals is None:
+        return *attend(q, k, v, scale, torch.inf, causal, left), *unused
+    assert all(t.dtype == torch.int32 and t.is_contiguous() for t in (totals, key_totals))
+    assert most >= totals.diff().max()
+    assert most_keys >= key_totals.diff().max()
+    if most == 1 and q.shape[1] > k.shape[-2] and left is None:
+        assert len(q) == len(totals) - 1, "grouped heads are reshaped into the queries of each sequence"
+    if table is None:
+        keys = [(k[start:end], v[start:end]) for start, end in pairwise(key_totals.tolist())]
+    else:
+        assert (k.shape[1] % 256, table.dtype, table.stride(1)) == (0, torch.int32, 1)
+        used = zip(table, options["seqused_k"], strict=True)
+        keys = [[cache[blocks].flatten(0, 1)[:length] for cache in (k, v)] for blocks, length in used]
+    sequences = zip(q.split(totals.diff().tolist()), keys, strict=True)
+    outs, log_sums = zip(
+        *(attend(rows, *seen, scale, torch.inf, causal, left) for rows, seen in sequences), strict=True
+    )
+    # The paged kernel's log-sum-exp has no one layout.
+    return torch.cat(outs), torch.cat(log_sums, 1) if table is None else torch.empty(0), *unused
+
+
+def efficient(q, k, v, bias, totals, key_totals, most, most_keys, dropout, mask_type, lse=False, *, scale):
+    assert (totals, dropout, q.shape[2]) == (None, 0, k.shape[2])
+    assert mask_type == 0 or (mask_type == 2 and q.shape[1] <= k.shape[1])
+    if bias is not None:
+        assert bias.shape == (len(q), q.shape[2], q.shape[1], k.shape[1])
+        assert (bias.dtype, bias.stride(3)) == (q.dtype, 1)
+        assert is_aligned(bias, range(3))
+    out, log_sums = attend(q, k, v, scale, 0.0, mask_type == 2, bias=0.0 if bias is None else bias)
+    padded = F.pad(log_sums, (0, -q.shape[1] % 32), value=torch.inf)
+    return out, padded if lse else padded[..., :0], torch.empty(0), torch.empty(0), 0, 0
+
+
+def grouped_mm(a, b, offs):
+    """The CPU's op makes the same checks, but for addresses and the number of groups."""
+    assert is_aligned(a, [])
+    assert is_aligned(b, [0])
+    assert len(b) < 1024
+    assert F.pad(offs, (1, 0)).diff().min() >= 0
+    out = torch.ops.aten._grouped_mm(a, b, offs)
+    out[offs[-1] :] = torch.nan  # Never written.
+    return out
+
+
+def scaled_mm(a, b, scales_a, recipe_a, swizzle_a, scales_b, recipe_b, swizzle_b, bias, dtype, dims, fast):
+    (m, k), n, (scale_a,), (scale_b,) = a.shape, b.shape[1], scales_a, scales_b
+    assert (torch.cuda.get_device_capability(a.device)[0], bias, fast) == (9, None, False)
+    assert [*recipe_a, *recipe_b] == [F.ScalingType.BlockWise1x128.value, F.ScalingType.BlockWise128x128.value]
+    assert (m % 4, k % 128, n % 128, a.stride(), b.stride()) == (0, 0, 0, (k, 1), (1, k))
+    blocks = k // 128
+    padded = blocks + -blocks % 4
+    assert (scale_a.shape, scale_a.stride()) == ((m, blocks), (1, m))
+    assert (scale_b.shape, scale_b.stride()) == ((padded, n // 128), (1, padded))
+    assert all(t.dtype == torch.float32 and is_aligned(t, []) for t in (scale_a, scale_b))
+    products = a.float().view(m, blocks, 128).transpose(0, 1) @ b.float().reshape(blocks, 128, n)
+    return (products * scale_a.T[:, :, None] * scale_b[:blocks, None].repeat_interleave(128, 2)).sum(0).to(dtype)
+
+
+def pack_int4(pairs, inner_tiles):
+    """The real shape. The order within it is private to the two kernels."""
+    assert (pairs.dtype, pairs.dim(), pairs.is_contiguous()) == (torch.uint8, 2, True)
+    assert inner_tiles in (2, 4, 8)
+    assert pairs.shape[1] * 2 % (inner_tiles * 16) == 0
+    whole = F.pad(pairs, (0, 0, 0, -len(pairs) % 8))
+    return whole.view(torch.int32).view(len(whole) // 8, -1, 32, inner_tiles // 2)
+
+
+def int4_mm(x, packed, group, scales_and_offsets):
+    n, k = len(packed) * 8, x.shape[1]
+    assert (x.dtype, x.dim(), x.is_contiguous(), x.storage_offset() % 2) == (torch.bfloat16, 2, True, 0)
+    assert len(x), "a grid without blocks cannot be launched"
+    assert group in (32, 64, 128, 256)
+    assert (scales_and_offsets.shape, scales_and_offsets.dtype) == ((k / group, n, 2), torch.bfloat16)
+    assert scales_and_offsets.is_contiguous(), "the kernel ignores strides"
+    pairs = packed.view(torch.uint8).view(n, k // 2)
+    codes = torch.stack([pairs >> 4, pairs & 15], 2).view(n, k).float()
+    scales, offsets = scales_and_offsets.float().repeat_interleave(group, 0).permute(2, 1, 0)
+    weight = ((codes - 8) * scales + offsets).bfloat16()
+    return (x.float() @ weight.float().T).bfloat16()
+
+
+@contextmanager
+def installed():
+    with pytest.MonkeyPatch.context() as patch, torch.library._scoped_library("aten", "IMPL") as library:
+        patch.setattr(torch.version, "cuda", "12.9")
+        patch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
+        patch.setattr(F, "scaled_dot_product_attention", front_end)
+        # The CPU has ops of these names.
+        patch.setattr(torch, "_fused_sdp_choice", choice)
+        patch.setattr(torch, "_grouped_mm", grouped_mm)
+        patch.setattr(torch, "_scaled_mm_v2", scaled_mm)
+        library.impl("_flash_attention_forward", flash, "CPU")
+        library.impl("_efficient_attention_forward", efficient, "CPU")
+        library.impl("_convert_weight_to_int4pack", pack_int4, "CPU")
+        library.impl("_weight_int4pack_mm", int4_mm, "CPU")
+        yield
