@@ -207,8 +207,17 @@ class CudaAttention(TorchKernels):
         has_form = is_plain and "block_table" in FLASH_ARGUMENTS and k_cache.shape[1] % FLASH_PAGE == 0
         k, v = (cache[:1].transpose(1, 2) for cache in (k_cache, v_cache))
         if not (has_form and self.flash_takes(heads_first(q), k, v, window)):
-            options = {"scale": scale, "window": window, "cu_seqlens_q": cu_seqlens_q} | others
-            return super().paged_attention(q, k_cache, v_cache, block_table, seq_lens, **options)
+            return super().paged_attention(
+                q,
+                k_cache,
+                v_cache,
+                block_table,
+                seq_lens,
+                scale=scale,
+                window=window,
+                cu_seqlens_q=cu_seqlens_q,
+                **others,
+            )
         self.ran("_flash_attention_forward (paged)", fused=True)
         if cu_seqlens_q is None:
             rows, most = torch.arange(len(q) + 1, dtype=torch.int32, device=q.device), 1

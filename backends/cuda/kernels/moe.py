@@ -41,8 +41,9 @@ class CudaMoe(TorchKernels):
         gate: dict[str, Any] = {"activation": activation, "limit": limit, "alpha": alpha, "beta": beta}
         is_quantized = any(option is not None for option in quantization.values())
         if is_quantized or not (len(x) and has_grouped_kernel(w_in) and has_grouped_kernel(w_out)):
-            options = gate | quantization | {"b_in": b_in, "b_out": b_out, "weight_input": weight_input}
-            return super().experts(x, w_in, w_out, weights, ids, **options)
+            return super().experts(
+                x, w_in, w_out, weights, ids, b_in=b_in, b_out=b_out, weight_input=weight_input, **gate, **quantization
+            )
         self.ran("sort, _grouped_mm, sum", fused=False)
         count, is_remote = len(w_in), ids < 0
         # Another rank's pairs go after the last group, where the kernel neither reads nor writes.
