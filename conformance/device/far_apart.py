@@ -16,7 +16,7 @@ def exercise(backend: Watched, call: "Call") -> Outcome:
     """The rows of the first argument are cut from reserved memory, of which only they are touched."""
     kernel = PlacedCall(backend, call)
     rows = kernel.on_device[call.op.first]
-    buffer = backend.reserve(len(rows) * STRIDE * rows.element_size()).view(rows.dtype).view(len(rows), STRIDE)
+    buffer = backend.reserve_tensor((len(rows), STRIDE), rows.dtype)
     spread = buffer[:, : rows[0].numel()].view(rows.shape)
     # Row by row, since the device's own indexing is in doubt at this size.
     for number in range(len(rows)):

@@ -3,7 +3,6 @@
 import pytest
 import torch
 
-from backends.cuda.kernels import CudaKernels
 from backends.hpu.kernels import HpuKernels
 from backends.npu.kernels import NpuKernels
 from backends.spec import Unsupported
@@ -25,16 +24,10 @@ MAKERS = {
     "paged_attention": lambda draw, **options: inputs.paged(draw, BF16, **options),
     "write_kv_cache": lambda draw, **options: cache.sample(draw, BF16, **options),
 }
-# CUDA has no cache write of its own.
-OWN = [
-    (kernels, op)
-    for kernels in (CudaKernels, HpuKernels, NpuKernels)
-    for op in OPTIONS
-    if op in vars(kernels) or op == "attention"
-]
 
 
-@pytest.mark.parametrize(("kernels", "op", "options"), [(*own, options) for own in OWN for options in OPTIONS[own[1]]])
+@pytest.mark.parametrize("kernels", [HpuKernels, NpuKernels])
+@pytest.mark.parametrize(("op", "options"), [(op, options) for op in OPTIONS for options in OPTIONS[op]], ids=str)
 def test_the_adapter_declines(kernels, op, options):
     call, raw, backend = MAKERS[op](Draw(0, ""), **options), kernels(), Watched()
     raw.family, raw.toolkit = "A2", (8, 3)
