@@ -3,24 +3,21 @@
 import os
 import re
 from collections.abc import Sequence
-from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from backends import machine
 from backends.base import Backend
 from backends.hpu import host
 from backends.hpu.kernels import HpuKernels
+from backends.hpu.kernels.common import bridge
 from backends.spec import Card, Finding, Reading, Traits, Unsupported
 
 MODULES = "HABANA_VISIBLE_MODULES"
 MODULE = "HLS_MODULE_ID"
-
-
-def bridge(module: str) -> Any:
-    return import_module(f"habana_frameworks.torch.{module}")
 
 
 class HpuBackend(HpuKernels, Backend):
@@ -50,10 +47,6 @@ class HpuBackend(HpuKernels, Backend):
         # Lazy mode needs Intel's fork of torch.
         is_fork = torch.__version__.partition("+")[2].startswith(("git", "hpu"))
         return ["hpu-lazy", "hpu-eager"] if is_fork else ["hpu-eager"]
-
-    @property
-    def lazy(self) -> bool:
-        return bool(bridge("utils.internal").is_lazy())
 
     def cards(self) -> list[Card]:
         mounted = {card.id: card for card in host.cards()}
@@ -93,6 +86,10 @@ class HpuBackend(HpuKernels, Backend):
         self.runtime.set_device(index)
         self.runtime.init()
         self.device = torch.device("hpu", 0)  # Whichever card is held.
+        self.chip = self.runtime.get_device_name()
+        self.release = machine.release(machine.package_version("habana-torch-plugin"))
+        if self.chip == "GAUDI2":
+            self.e4m3_largest = 240.0
 
     def held(self) -> str:
         module = host.held_module()

@@ -16,8 +16,9 @@ def op(schema, scales="", scalars=""):
     """Register an op. Where it has `scales`, overloads take floats or lists of floats in their place."""
 
     def register(kernel):
-        name, _, arguments = schema.partition("(")
-        forms = {"": arguments}
+        full_name, _, arguments = schema.partition("(")
+        name = full_name.partition(".")[0]
+        forms = {full_name.removeprefix(name): arguments}
         if scales:
             forms[".scalar"] = arguments.replace(scales, scalars)
             forms[".scalar_list"] = arguments.replace(scales, scalars.replace("float", "float[]"))
@@ -36,9 +37,9 @@ def require(condition, rule):
 
 @op(
     "sdpa(Tensor q, Tensor k, Tensor v, Tensor? mask, bool causal, float scale, str mode, "
-    "Tensor? lengths, str side, int[] window) -> Tensor"
+    "Tensor? lengths, str side, int[] window, Tensor? sink) -> Tensor"
 )
-def sdpa(q, k, v, mask, causal, scale, mode, lengths, side, window):
+def sdpa(q, k, v, mask, causal, scale, mode, lengths, side, window, sink):
     require(q.dtype in WIDE and q.dtype == k.dtype == v.dtype, "FusedSDPA takes float32 or bfloat16, all alike")
     require(q.dim() == k.dim() == v.dim() == 4, "q, k and v are [batch, heads, seq, head_dim]")
     require(q.shape[0] == k.shape[0] and k.shape[:3] == v.shape[:3], "the batch does not broadcast; k and v match")
@@ -75,6 +76,13 @@ def sdpa(q, k, v, mask, causal, scale, mode, lengths, side, window):
     if mask is not None:
         mask = mask[(None,) * (4 - mask.dim())]
         undefined = undefined | mask.amax(-1, keepdim=True).isneginf()
+    if sink is not None:
+        require(sink.shape == (heads,) and sink.dtype == q.dtype, "the sink has one logit a head, of q's dtype")
+        # It is one more key, of zeros and with no value, whose mask is the logit.
+        if mask is None:
+            mask = torch.where(key <= query, 0.0, -torch.inf).to(q.dtype) if causal else q.new_zeros(())
+        columns = mask.expand(batch, heads, queries, keys), sink.view(-1, 1, 1).expand(batch, -1, queries, 1)
+        mask, k, v = torch.cat(columns, -1), F.pad(k, (0, 0, 0, 1)), F.pad(v, (0, 0, 0, 1))
     # Intel does not say how much less accurate the fast softmax is, so every mode computes alike here.
     out = F.scaled_dot_product_attention(q, k, v, mask, 0.0, causal and mask is None, scale=scale, enable_gqa=True)
     return out.masked_fill(undefined, torch.nan).contiguous()
@@ -85,7 +93,7 @@ def rms_norm(x, gamma, epsilon):
     require(x.dtype in (*WIDE, torch.float16), "FusedRMSNorm takes float32, bfloat16 or float16")
     require(3 <= x.dim() <= 5 and gamma.shape == x.shape[-1:], "the input has 3 to 5 axes, and gamma the last")
     inverse = torch.rsqrt(x.float().square().mean(-1, keepdim=True) + epsilon)
-    return (x * inverse * gamma).to(x.dtype), inverse
+    return (x * inverse * gamma).to(x.dtype if x.dtype == gamma.dtype else torch.float32), inverse
 
 
 @op("rotary_pos_embedding(Tensor input, Tensor sin, Tensor cos, Tensor? position_ids, int offset, int mode) -> Tensor")
@@ -160,6 +168,32 @@ def fp8_gemm_v2(
     return (scaled + (0 if bias is None else bias) + (d if accumulate else 0)).to(out_dtype)
 
 
+def nibbles(packed):
+    require(packed.dtype == torch.int32, "eight 4-bit values are packed into each int32")
+    return torch.stack([packed >> shift & 15 for shift in range(0, 32, 4)], -1).flatten(-2)
+
+
+@op("convert_from_uint4(Tensor input, Tensor scale, Tensor? zero_point, ScalarType out_dtype) -> Tensor")
+def convert_from_uint4(packed, scale, zero_point, out_dtype):
+    """Values are packed along the last axis, lowest first, and groups run along the first."""
+    require(card.LAZY and card.NAME != "GAUDI", "int4 needs a graph, on Gaudi 2 or later")
+    require(out_dtype in WIDE and scale.dtype == out_dtype, "the scales have the result's dtype, float32 or bfloat16")
+    codes = nibbles(packed)
+    zeros = torch.zeros_like(scale) if zero_point is None else nibbles(zero_point)
+    require(zeros.shape == scale.shape and scale.shape[1:] == codes.shape[1:], "scales and zeros are [groups, N]")
+    require(len(codes) % len(scale) == 0, "the groups are whole")
+    grouped = codes.unflatten(0, (len(scale), -1))
+    return ((grouped - zeros[:, None]).to(out_dtype) * scale[:, None]).flatten(0, 1)
+
+
+def index_copy(t, dim, index, source):
+    """Gaudi has it for fp8, and the CPU does not."""
+    require(t.dtype == source.dtype, "index_copy_ takes a source of the same dtype")
+    as_type = torch.uint8 if t.dtype in FP8 else t.dtype
+    t.view(as_type).index_copy_(dim, index, source.view(as_type))
+    return t
+
+
 def convert(x, *, dtype=None, **options):
     """A plain conversion meets Gaudi 2's narrower e4m3 as well."""
     if card.NAME == "GAUDI2" and dtype not in (None, x.dtype):
@@ -171,3 +205,4 @@ def convert(x, *, dtype=None, **options):
 
 
 KERNELS[torch.ops.aten._to_copy.default] = convert
+KERNELS[torch.ops.aten.index_copy_.default] = index_copy

@@ -1,3 +1,4 @@
+import inspect
 from enum import Enum
 
 import torch
@@ -41,7 +42,8 @@ class FusedSDPA(torch.autograd.Function):
         require(type(dropout_p) is float and type(is_causal) is bool, "dropout_p is a float and is_causal a bool")
         require(scale is None or type(scale) is float, "scale is a float")
         require(recompute_mode in (None, True, False), "recompute_mode is a bool")
-        require(not (dropout_p or return_dropout_mask or return_attn_probs) and sink is None, "plain inference only")
+        require(not (dropout_p or return_dropout_mask or return_attn_probs), "plain inference only")
+        require(sink is None or recompute_mode, "only the recompute path takes a sink")
         if valid_seq_len is not None and not (is_causal and attn_mask is None and not q.requires_grad):
             raise AssertionError(
                 "Valid sequence length is supported only in inference with is_causal(triangular) mask case"
@@ -49,7 +51,12 @@ class FusedSDPA(torch.autograd.Function):
         if mode == "fp32" and card.RELEASE < (1, 20):
             mode = "none"
         scale = q.shape[-1] ** -0.5 if scale is None else scale
-        return torch.ops.hpu.sdpa(q, k, v, attn_mask, is_causal, scale, mode, valid_seq_len, side, window_size)
+        return torch.ops.hpu.sdpa(q, k, v, attn_mask, is_causal, scale, mode, valid_seq_len, side, window_size, sink)
+
+
+# An older release's signature ends earlier. The first parameter is the context.
+_signature = inspect.signature(FusedSDPA.forward)
+FusedSDPA.forward.__signature__ = _signature.replace(parameters=[*_signature.parameters.values()][: SDPA_ARGUMENTS + 1])
 
 
 class RotaryPosEmbeddingMode(Enum):

@@ -1,0 +1,38 @@
+"""What every family of Gaudi's kernels builds on."""
+
+from collections.abc import Sequence
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from backends.kernels import TorchKernels
+
+WIDE = (torch.float32, torch.bfloat16)
+E4M3 = torch.float8_e4m3fn
+FP8 = (E4M3, torch.float8_e5m2)
+
+
+def bridge(module: str) -> Any:
+    return import_module(f"habana_frameworks.torch.{module}")
+
+
+def indices(values: Sequence[int], like: Tensor) -> Tensor:
+    """Metadata for a call. Engines, too, work it out on the host."""
+    return torch.tensor(values, dtype=torch.int32).to(like.device)
+
+
+class BridgeKernels(TorchKernels):
+    #: What `torch.hpu` calls the card, and the bridge's major and minor version. `acquire` sets both.
+    chip = ""
+    release: tuple[int, ...] = ()
+
+    @property
+    def lazy(self) -> bool:
+        return bool(bridge("utils.internal").is_lazy())
+
+    @property
+    def builds_graphs(self) -> bool:
+        """Some kernels exist only in the graph compiler, which a plain eager call does not reach."""
+        return torch.compiler.is_compiling() or self.lazy
