@@ -131,6 +131,10 @@ class Backend(TorchKernels, TorchCollectives):
         """This many bytes on the card, never written, and with no copy on the host."""
         return torch.empty(size, dtype=torch.uint8, device=self.device)
 
+    def reserve_tensor(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        """A tensor of many gigabytes, such as a cache, of which only a few blocks will be written or read."""
+        return torch.empty(shape, dtype=dtype, device=self.device)
+
     def share(self, t: torch.Tensor) -> bytes:
         """A handle for one `attach` in another process, made as `torch.multiprocessing` makes it."""
         return pickle.dumps((bytes(current_process().authkey), bytes(ForkingPickler.dumps(t))))
@@ -145,6 +149,9 @@ class Backend(TorchKernels, TorchCollectives):
         """Hand freed blocks back to the card, where the allocator keeps any."""
         if hasattr(self.runtime, "empty_cache"):
             self.runtime.empty_cache()
+
+    def flush(self) -> None:
+        """Start the work that a lazy device has gathered, as an engine does after each layer, without waiting."""
 
     def synchronize(self) -> None:
         """Wait for all queued work, and raise its errors."""
@@ -163,10 +170,11 @@ class Backend(TorchKernels, TorchCollectives):
         return []
 
 
+HELPERS = ("ran", "attend", "attends_grouped", "join", "subgroup")
 #: The methods under test: every kernel and collective.
 METHODS = frozenset(
     name
     for family in (*TorchKernels.__mro__, TorchCollectives)
     for name, member in vars(family).items()
-    if callable(member) and not name.startswith("_") and name not in ("ran", "attend", "attends_grouped", "join")
+    if callable(member) and not name.startswith("_") and name not in HELPERS
 )

@@ -2,10 +2,11 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from backends.base import Backend
@@ -64,13 +65,22 @@ class XlaBackend(Backend):
         info = self.model.get_memory_info(self.device)
         return Memory(info["bytes_used"], info["bytes_limit"] - info["bytes_used"], info["bytes_limit"])
 
+    def reserve_tensor(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        raise Unsupported("XLA makes a whole new tensor for each write, so it cannot touch just a few blocks of one")
+
     def release_cache(self) -> None:
         pass
 
+    def flush(self) -> None:
+        self._step(wait=False)
+
     def synchronize(self) -> None:
-        # Every step moves the device's seed on. The suite's waiting must not.
+        self._step(wait=True)
+
+    def _step(self, *, wait: bool) -> None:
+        # Every step moves the device's seed on. The suite's own steps must not.
         state = self.model.get_rng_state()
-        self.xla.sync(wait=True)
+        self.xla.sync(wait=wait)
         self.model.set_rng_state(state)
 
     def host_fallbacks(self, stderr: str) -> list[str]:
