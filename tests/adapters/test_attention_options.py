@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from backends.cuda.kernels import CudaKernels
-from backends.hpu.kernels import HpuKernels
 from backends.npu.kernels import NpuKernels
 from backends.spec import Unsupported
 from conformance.device.watched import Watched
@@ -27,10 +26,7 @@ MAKERS = {
 }
 # CUDA has no cache write of its own.
 OWN = [
-    (kernels, op)
-    for kernels in (CudaKernels, HpuKernels, NpuKernels)
-    for op in OPTIONS
-    if op in vars(kernels) or op == "attention"
+    (kernels, op) for kernels in (CudaKernels, NpuKernels) for op in OPTIONS if op in vars(kernels) or op == "attention"
 ]
 
 

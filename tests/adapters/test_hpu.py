@@ -1,4 +1,4 @@
-"""What needs no bridge: the choice of cards, and paged attention, which is made of plain torch ops."""
+"""What needs no bridge: the choice of cards, limits, and paged attention, which is made of plain torch ops."""
 
 import pytest
 import torch
@@ -67,6 +67,44 @@ def test_paged_attention_merges_blocks_by_sequence(backend, lengths, window):
     table, lengths = torch.randperm(12).int().view(4, 3), torch.tensor(lengths, dtype=torch.int32)
     got = backend.paged_attention(q, *caches, table, lengths, scale=0.5, window=window)
     torch.testing.assert_close(got, expected.paged(q, *caches, table, lengths, 0.5, window).float())
+
+
+def test_each_draft_sees_the_keys_up_to_its_own(backend):
+    q, caches = 3 * torch.randn(5, 6, 8), torch.randn(2, 6, 16, 2, 8)
+    table, totals = torch.randperm(6).int().view(3, 2), torch.tensor([0, 3, 3, 5])
+    got = backend.paged_attention(q, *caches, table, torch.tensor([18, 9, 2]), scale=0.5, window=4, cu_seqlens_q=totals)
+    one_by_one = table[[0, 0, 0, 2, 2]], torch.tensor([16, 17, 18, 1, 2])
+    torch.testing.assert_close(got, expected.paged(q, *caches, *one_by_one, 0.5, 4).float())
+
+
+def test_a_soft_cap_and_an_int8_cache_are_declined(backend):
+    q, cache, totals = torch.ones(1, 1, 8), torch.ones(1, 4, 1, 8), torch.tensor([0, 1])
+    paging, codes = (totals[None, :1], totals[1:]), cache.to(torch.int8)
+    for method, arguments in [
+        (backend.attention, [cache] * 3),
+        (backend.varlen_attention, [q, q, q, totals, totals]),
+        (backend.paged_attention, [q, cache, cache, *paging]),
+    ]:
+        with pytest.raises(Unsupported, match="no soft cap"):
+            method(*arguments, scale=1.0, softcap=50.0)
+    with pytest.raises(Unsupported, match="quantized KV cache"):
+        backend.paged_attention(q, codes, codes, *paging, scale=1.0, k_scale=1.0, v_scale=1.0)
+    with pytest.raises(Unsupported, match="quantized KV cache"):
+        backend.write_kv_cache(q, q, codes, codes, totals[:1], k_scale=1.0, v_scale=1.0)
+
+
+def test_reserved_weights_are_neither_copied_nor_read_whole(backend, monkeypatch):
+    backend.release, weights = (1, 24), torch.empty(512, 2048, 2048, dtype=torch.bfloat16, device="meta")
+    monkeypatch.setattr(HpuBackend, "lazy", True)
+    backend.check_experts(weights, is_repacked=False)
+    with pytest.raises(Unsupported, match="repacked"):
+        backend.check_experts(weights, is_repacked=True)
+    codes = weights.flatten(0, 1)
+    with pytest.raises(Unsupported, match="repacked"):
+        backend.dequant_linear(codes[:1], codes.to(torch.uint8), codes[:, :16], format="int4")
+    monkeypatch.setattr(HpuBackend, "lazy", False)
+    with pytest.raises(Unsupported, match="reads every expert"):
+        backend.check_experts(weights, is_repacked=False)
 
 
 def test_padding_writes_nothing(backend):

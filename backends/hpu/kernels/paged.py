@@ -124,7 +124,15 @@ class HpuPaged(HpuAttention):
             k_cache, v_cache = fetch_both(block_table.flatten().index_select(0, cells))
             block_table = (is_used.flatten().cumsum(0) - 1).int().view(is_used.shape).to(q.device)
         return super().paged_attention(
-            q, k_cache, v_cache, block_table, seq_lens, scale=scale, window=window, sinks=sinks, cu_seqlens_q=cu_seqlens_q
+            q,
+            k_cache,
+            v_cache,
+            block_table,
+            seq_lens,
+            scale=scale,
+            window=window,
+            sinks=sinks,
+            cu_seqlens_q=cu_seqlens_q,
         )
 
     def latent_attention(

@@ -15,6 +15,9 @@ import json, sys, torch, habana_frameworks.torch
 from habana_frameworks.torch.hpex.kernels import FusedSDPA, apply_rotary_pos_emb
 from backends.hpu import host
 x = torch.ones(1, 2, 4, 8, device="hpu")
+w12, w3, ids = x[0, 0], x[0, 0, :2].T, torch.zeros(4, 1, dtype=torch.int64, device="hpu")
+def experts(weights=x[0, 0, :, :1], ids=ids, w3=w3, last=0):
+    return torch.ops.hpu.mixture_of_experts(x[0, 0], ids, weights, [w12], [w3], True, "silu", 0, last).shape
 answers = []
 for call in sys.argv[1:]:
     try:
@@ -33,6 +36,10 @@ EVERY_RELEASE = {
     "FusedSDPA.apply(x.half(), x.half(), x.half())": "float32 or bfloat16",
     "FusedSDPA.apply(x, x.cpu(), x)": "Expected all tensors to be on the HPU",
     "apply_rotary_pos_emb(x, x[..., :4], x[..., :4])": "as wide as the input",
+    "experts()": "[4, 8]",
+    "experts(weights=x[0, 0, :, :1].bfloat16())": "the routing weights' dtype",
+    "experts(ids=ids - 1)": "ids are not negative",
+    "experts(w3=w3.T)": "w3 is down",
     "torch.nn.functional.silu(x.half())": "not yet supported on HPU",
     "torch.hpu.synchronize(0)": "TypeError",
     "torch.hpu.empty_cache()": "AttributeError",
@@ -44,6 +51,9 @@ BY_RELEASE = {
         "takes from 4 to 14 positional arguments",
         "[1, 2, 4, 8]",
     ),
+    "experts(last=1)": ("experts_max is inclusive", "[4, 8]"),
+    "experts(ids=ids + 1)": ("[4, 8]", "out of bounds"),
+    "torch.ops.hpu.convert_from_uint4(ids.int(), x[0, 0, :2], None, torch.float32).shape": ("[4, 8]", "needs a graph"),
     "habana_frameworks.torch.utils.internal.is_lazy()": ("True", "False"),
     "torch.tensor([2**32 + 7], device='hpu').tolist()": ("[7]", "[4294967303]"),
     "torch.ops.hpu.cast_to_fp8_v2(x, 1e3, False, False, torch.float8_e4m3fn)[0].cpu().float().max()": ("240", "448"),

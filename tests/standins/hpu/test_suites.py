@@ -18,6 +18,47 @@ SQUARE, CHUNK = (f"attention/dense/dtype=bfloat16,keys=131,queries={queries},cau
 MISTAKES = "tests.standins.hpu.mistakes"
 ROPE = "rope/values/dtype=bfloat16,interleaved=false,rotary=none"
 
+SINKS = "attention/far_sinks/dtype=bfloat16,op=attention"
+REMOTE = "moe/experts_padded/dtype=bfloat16,scheme={},tokens=24,padding=7,routing=remote"
+GPT_OSS = "moe/nan_row/dtype=bfloat16,gate=gpt-oss,bias=both,op=experts"
+INT4 = "matmul/dequant/dtype=bfloat16,recipe=normal,scheme=int4,m=64"
+SDPA, BY_BLOCK = "FusedSDPA (softmax_mode=fast)", "index_select, matmul and softmax by block"
+EXPERTS, PLAIN_EXPERTS = "mixture_of_experts.fused_weights", "sort, float32 matmul per expert, index_add"
+#: A small case for each route of a new release in lazy mode, and a kernel that it must reach.
+ROUTES = {
+    SINKS: SDPA,
+    "attention/far_sinks/dtype=bfloat16,op=varlen_attention": "index_select to pad on the right",
+    "attention/far_sinks/dtype=bfloat16,op=varlen_attention,lse=true": "float32 matmul and softmax",
+    "attention/families/dtype=bfloat16,op=attention,keys=40,heads=16+16,head=192,value=128": SDPA,
+    "attention/paged_padding/dtype=bfloat16,batch=speculative,rows=60,sinks=true,window=128": BY_BLOCK,
+    "attention/paged_features/dtype=bfloat16,batch=decode,cache=float8_e4m3fn": "cast_from_fp8",
+    "attention/paged_features/dtype=bfloat16,batch=mixed,cache=float8_e4m3fn": SDPA,
+    "attention/scaled_write/dtype=bfloat16,cache=float8_e4m3fn,padding=mixed": "cast_to_fp8_v2",
+    "latent/padded/dtype=bfloat16,batch=packed-gaps,chosen=none": BY_BLOCK,
+    "latent/padded/dtype=bfloat16,batch=gaps,chosen=128": "gather, matmul and softmax, one call per length",
+    "norm/nan_row/dtype=bfloat16,offset=1.0,op=add_rms_norm": "FusedRMSNorm",
+    "norm/values/dtype=bfloat16,weight=float32,recipe=spikes,width=128": "FusedRMSNorm",
+    "rope/nan_row/dtype=bfloat16,sections=24+20+20,sections_interleaved=true,op=rope": "apply_rotary_pos_emb",
+    "matmul/nan_row/dtype=bfloat16,to=float8_e4m3fn,op=quantize": "cast_to_fp8_v2",
+    "matmul/nan_row/dtype=bfloat16,to=float8_e4m3fn,group=128,op=quantize": "amax, div, to",
+    "matmul/nan_row/dtype=float8_e4m3fn,out=bfloat16,block=128,k=256,n=192,op=scaled_matmul": (
+        "dequantize the blocks, matmul"
+    ),
+    INT4: "convert_from_uint4",
+    "moe/experts/dtype=bfloat16,gate=gelu,tokens=33": EXPERTS,
+    "moe/experts/dtype=bfloat16,gate=limit,tokens=33": PLAIN_EXPERTS,
+    "moe/experts/dtype=bfloat16,weight_input=true,bias=none,tokens=33": PLAIN_EXPERTS,
+    "moe/experts/dtype=bfloat16,scheme=fp8,recipe=codes,top_k=1,tokens=32,fp8=float8_e4m3fn": (
+        "mixture_of_experts.fp8_fused_weights_dynamic"
+    ),
+    REMOTE.format("float"): EXPERTS,
+    REMOTE.format("int4-zeros"): "convert_from_uint4",
+    REMOTE.format("mxfp4"): EXPERTS,
+    REMOTE.format("fp8-blocks") + ",fp8=float8_e4m3fn": "requantize the blocks per channel",
+    GPT_OSS: "mixture_of_experts.bias_fused_weights",
+    "sampling/sample_masked/filters=usual,vocabulary=129,rows=2051": "softmax, exponential_ and argmax",
+}
+
 
 def each(flag, values):
     return [word for value in values for word in (flag, value)]
@@ -68,6 +109,30 @@ def test_an_old_release_in_lazy_mode_fails_only_for_want_of_a_generator(run):
     assert all("own generator works" in case["message"] for case in stock)
     assert "weights/dummy_load/dtype=bfloat16" in passed(record)
     assert record["stack"]["backends"]["hpu-lazy"]["versions"]["mode"] == "lazy"
+
+
+def missed(record, routes):
+    """The cases that broke a MUST or took another route."""
+    good = {case["id"]: case["kernels"] for case in record["cases"] if case["status"] in ("passed", "degraded")}
+    return [case for case, kernel in routes.items() if kernel not in good.get(case, {})]
+
+
+def test_each_option_and_format_reaches_its_kernel(run):
+    record = run(Server(card="GAUDI2", modules=(5,)), "--backend", "hpu-lazy", *each("--case", ROUTES))
+    assert failures(record) == {}
+    assert missed(record, ROUTES) == []
+
+
+def test_an_old_release_in_eager_mode_gets_only_what_it_has(run):
+    routes = {
+        REMOTE.format("float"): f"{EXPERTS}, as the bridge's eager loop",
+        GPT_OSS: PLAIN_EXPERTS,
+        INT4: "dequantize, float32 matmul",
+    }
+    record = run(Server(OLD, modules=(5,)), "--backend", "hpu-eager", *each("--case", [*routes, SINKS]))
+    assert missed(record, routes) == []
+    declined = {case["id"]: case["message"] for case in record["cases"] if case["status"] == "unsupported"}
+    assert declined == {SINKS: "this release's FusedSDPA takes no sinks"}
 
 
 def test_cards_are_pinned_by_module_id_held_by_one_process_and_joined_by_hccl(run):

@@ -11,7 +11,7 @@ RANGE = "int experts_min, int experts_max"
 
 
 def overload(name, arguments, since):
-    if card.RELEASE < since:
+    if since > card.RELEASE:
         return lambda kernel: kernel
     return op(f"mixture_of_experts.{name}({ROUTED}, {arguments}) -> Tensor")
 
