@@ -39,7 +39,7 @@ class HpuAttention(BridgeKernels):
         kernel = bridge("hpex.kernels").FusedSDPA
         softmax = "fast" if q.dtype == torch.bfloat16 else "None"
         # By position. Every release has these eleven arguments.
-        arguments = [q, k, v, bias, 0.0, causal, scale, softmax, True, lengths, "right"]
+        arguments: list[object] = [q, k, v, bias, 0.0, causal, scale, softmax, True, lengths, "right"]
         if sinks is not None:
             if "sink" not in inspect.signature(kernel.forward).parameters:
                 raise Unsupported("this release's FusedSDPA takes no sinks")

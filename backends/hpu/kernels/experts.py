@@ -70,7 +70,11 @@ class HpuExperts(HpuMatmul):
             is_served &= all(s is not None and self.converts_int4(s) for s in (s_in, s_out))
         if overload is None or not is_served:
             return super().experts(
-                *(x, w_in, w_out, weights, ids),
+                x,
+                w_in,
+                w_out,
+                weights,
+                ids,
                 activation=activation,
                 limit=limit,
                 alpha=alpha,
@@ -137,7 +141,7 @@ class HpuExperts(HpuMatmul):
             self.ran(f"mixture_of_experts.{overload}", fused=True)
             # The kernel leaves an id past `experts_max` to another rank. A token's ids stay distinct.
             beyond = torch.arange(count, count + ids.shape[1], dtype=ids.dtype, device=ids.device)
-            ids = torch.where(is_remote, beyond, ids)
+            ids = ids + is_remote * (beyond + 1)  # Compiled, `where` on integers can be wrong.
         else:
             self.ran(f"mixture_of_experts.{overload}, as the bridge's eager loop", fused=False)
             # The loop knows no other ranks and keeps one weight for each id, so remote ids share a spare expert.

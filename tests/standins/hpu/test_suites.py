@@ -56,7 +56,7 @@ ROUTES = {
     REMOTE.format("mxfp4"): EXPERTS,
     REMOTE.format("fp8-blocks") + ",fp8=float8_e4m3fn": "requantize the blocks per channel",
     GPT_OSS: "mixture_of_experts.bias_fused_weights",
-    "sampling/sample_masked/filters=usual,vocabulary=129,rows=2051": "softmax, exponential_ and argmax",
+    "sampling/sample_masked/filters=both,vocabulary=129,rows=2051": "softmax, exponential_ and argmax",
 }
 
 
@@ -125,6 +125,7 @@ def test_each_option_and_format_reaches_its_kernel(run):
 
 def test_an_old_release_in_eager_mode_gets_only_what_it_has(run):
     routes = {
+        SQUARE: SDPA,
         REMOTE.format("float"): f"{EXPERTS}, as the bridge's eager loop",
         GPT_OSS: PLAIN_EXPERTS,
         INT4: "dequantize, float32 matmul",
