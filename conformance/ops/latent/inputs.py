@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from conformance.ops.attention import scores
-from conformance.ops.attention.inputs import STALE_KEY, STALE_VALUE, block_table, totals
+from conformance.ops.attention.inputs import STALE_KEY, STALE_VALUE, block_table, near_blocks, totals
 from conformance.ops.attention.scores import LOUD, RECIPES, Batch, places
 from conformance.ops.declaration import Call, check_recipe
 from conformance.oracle.draw import Draw
@@ -50,7 +50,8 @@ def pages(
     """The cache, table and lengths that hold these keys. A cache of so many `blocks` is only reserved."""
     needed = (lengths + block - 1) // block
     count = blocks or int(needed.sum()) + 3
-    ids, table = block_table(draw, needed, count, spare_entry=True)
+    ids, _ = near_blocks(draw, int(needed.sum()), count, block * rows.shape[1], spare_entry=True)
+    table = block_table(ids, needed, spare_entry=True)
     held = ids.sort().values if blocks else torch.arange(count)
     content = stale.to(rows.dtype).repeat(len(held) * block, 1)
     owner, position = torch.arange(len(lengths)).repeat_interleave(lengths), places(lengths)
