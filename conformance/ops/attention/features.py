@@ -34,7 +34,8 @@ def sinks_beside(draw: Draw, query: Tensor, keys: Tensor, scale: float, softcap:
     level = scores.logsumexp(-1).flatten().round().float()
     offset = draw.uniform(level.shape, FP32, 0.5, 1.25)
     offset[1::2] *= -1
-    return level + offset
+    # Models keep sinks in bfloat16, and some kernels take no other.
+    return (level + offset).bfloat16().float()
 
 
 def quantized(call: Call, k: Tensor, v: Tensor, dtype: torch.dtype, scales: str) -> Call:
