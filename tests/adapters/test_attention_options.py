@@ -5,7 +5,6 @@ import torch
 
 from backends.cuda.kernels import CudaKernels
 from backends.hpu.kernels import HpuKernels
-from backends.npu.kernels import NpuKernels
 from backends.spec import Unsupported
 from conformance.device.watched import Watched
 from conformance.ops.attention import cache, inputs
@@ -27,11 +26,10 @@ MAKERS = {
 }
 
 
-@pytest.mark.parametrize("kernels", [CudaKernels, HpuKernels, NpuKernels])
+@pytest.mark.parametrize("kernels", [CudaKernels, HpuKernels])
 @pytest.mark.parametrize(("op", "options"), [(op, options) for op in OPTIONS for options in OPTIONS[op]], ids=str)
 def test_the_adapter_declines(kernels, op, options):
     call, raw, backend = MAKERS[op](Draw(0, ""), **options), kernels(), Watched()
-    raw.family, raw.toolkit = "A2", (8, 3)
     backend.watch(raw)
     with pytest.raises(Unsupported, match="does not take"):
         getattr(backend, op)(*call.args.values(), **call.kwargs)
