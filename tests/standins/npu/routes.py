@@ -1,4 +1,4 @@
-"""Every route through the adapter, on whichever chip the stand-in shows. test_npu.py runs this file inside it."""
+"""Routes through the adapter, on whichever chip the stand-in shows. test_npu.py runs this file inside it."""
 
 import os
 

@@ -45,15 +45,19 @@ def run(cli, tmp_path, libraries):
 def test_every_route_of_the_adapter(tmp_path, libraries, host, forbid_fallback):
     environment = os.environ | cann.install(tmp_path, libraries, devices=4, **host) | NpuBackend.environment()
     environment |= {"ASCEND_RT_VISIBLE_DEVICES": "1,3", "TORCH_NPU_FALLBACK_CPU_DISABLE": forbid_fallback}
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", cann.HERE / "routes.py"]
+    files = [cann.HERE / "routes.py", cann.HERE / "cases.py"]
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *files]
     assert subprocess.run(command, env=environment, check=False, timeout=600).returncode == 0
 
 
 def test_the_adapter_conforms(run):
     # Not collectives: HCCL has no stand-in.
     areas = {"generator", "swiglu", "attention", "weights", "norm", "rope", "matmul", "model", "acquire", "sharing"}
+    areas |= {"moe", "latent", "recurrent", "sampling"}
     done = run("--depth=smoke", "--devices=1", *(f"--area={area}" for area in areas))
-    assert (done.status, {case.status for case in done.cases}) == (0, {"passed", "unsupported"})
+    assert (done.status, {case.status for case in done.cases}) == (0, {"passed", "unsupported", "degraded"})
+    # The router's weights are rounded to the logits' dtype.
+    assert all("npu_moe_gating_top_k" in case.kernels for case in done.cases if case.status == "degraded")
     assert {case.area for case in done.cases if case.status == "passed"} == areas
     fused = {"npu_swiglu", "npu_rms_norm", "npu_mrope", "npu_quant_matmul", "npu_fused_infer_attention_score"}
     assert fused <= {kernel for case in done.cases for kernel in case.kernels}

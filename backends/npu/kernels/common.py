@@ -1,0 +1,64 @@
+"""Which chip and release the kernels run on."""
+
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from backends.kernels import TorchKernels
+from backends.spec import Unsupported
+
+HALF = (torch.float16, torch.bfloat16)
+#: The first CANN release in which each of these ops takes what the adapter passes.
+SINCE = {
+    "npu_add_rms_norm": (8, 1),
+    "npu_attention_update": (9, 0),
+    "npu_clipped_swiglu": (8, 5),
+    "npu_dynamic_quant": (8, 1),
+    "npu_fused_infer_attention_score_v2": (8, 3),
+    "npu_gemma_rms_norm": (8, 1),
+    "npu_moe_gating_top_k": (8, 3),
+    "npu_moe_token_unpermute": (8, 3),
+    "npu_top_k_top_p": (8, 3),
+}
+
+
+def require_copyable(kernel: str, t: Tensor) -> None:
+    if t.numel() >= 2**31:
+        raise Unsupported(f"{kernel} needs a repacked copy, which is not made of a tensor past 2^31 elements")
+
+
+class NpuCommon(TorchKernels):
+    family: str  #: The name of the chip's `host.Family`; empty for a chip newer than that table.
+    toolkit: tuple[int, ...]  #: The CANN release, or nothing where it cannot be read.
+
+    @property
+    def ops(self) -> Any:
+        return import_module("torch_npu")
+
+    @property
+    def is_310p(self) -> bool:
+        return self.family == "310P"
+
+    @property
+    def is_a2_or_later(self) -> bool:
+        """Whether the chip has bfloat16 and the fused attention kernels."""
+        return self.family not in ("910", "310P", "310B")
+
+    @property
+    def is_a2_or_a3(self) -> bool:
+        return self.family in ("A2", "A3")
+
+    def has_cann(self, release: tuple[int, int]) -> bool:
+        """A release that cannot be read is taken for a new one."""
+        return not self.toolkit or self.toolkit >= release
+
+    def has(self, op: str) -> bool:
+        """Whether the chip, CANN and torch-npu are all new enough for one of the ops in `SINCE`."""
+        return self.is_a2_or_later and self.has_cann(SINCE[op]) and hasattr(self.ops, op)
+
+    def fused(self, op: str, *args: Any, **options: Any) -> Any:
+        """Call an op of torch-npu, and name it in the result."""
+        self.ran(op, fused=True)
+        return getattr(self.ops, op)(*args, **options)

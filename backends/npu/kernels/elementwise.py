@@ -1,0 +1,109 @@
+"""Activations, norms and rope."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from backends.kernels.elementwise import halves
+from backends.npu.kernels.common import NpuCommon
+from backends.preconditions import require
+from backends.spec import Unsupported
+
+#: The only sections that the engine sends to `npu_mrope`: those of Qwen2.5-VL.
+SECTIONS = [16, 24, 24]
+
+
+class NpuElementwise(NpuCommon):
+    def _swiglu(self, x: Tensor, limit: float | None, alpha: float, beta: float) -> Tensor:
+        """SwiGLU over halves, for dense layers and for experts."""
+        is_silu = alpha == 1 and beta == 0
+        if is_silu and not (self.is_310p and x.shape[-1] % 32):
+            require("npu_swiglu", x, not_empty=True)
+            if limit is not None:
+                self.ran("clamp, cat", fused=False)
+                gate, up = halves(x)
+                x = torch.cat([gate.clamp(max=limit), up.clamp(-limit, limit)], -1)
+            out: Tensor = self.fused("npu_swiglu", x.contiguous())
+            return out
+        if limit is not None and x.numel() and self.is_a2_or_a3 and self.has("npu_clipped_swiglu"):
+            rows = x.reshape(-1, x.shape[-1]).contiguous()
+            out = self.fused("npu_clipped_swiglu", rows, alpha=alpha, limit=limit, bias=beta, interleaved=False)
+            return out.reshape(*x.shape[:-1], -1)
+        return super().swiglu(x, limit=limit, alpha=alpha, beta=beta)
+
+    def swiglu(
+        self, x: Tensor, *, limit: float | None = None, alpha: float = 1.0, beta: float = 0.0, interleaved: bool = False
+    ) -> Tensor:
+        if interleaved:
+            return super().swiglu(x, limit=limit, alpha=alpha, beta=beta, interleaved=True)
+        return self._swiglu(x, limit, alpha, beta)
+
+    def _require_norm_width(self, kernel: str, x: Tensor) -> None:
+        if self.is_310p and x.shape[-1] * x.element_size() < 32:
+            raise Unsupported(f"on the 310P {kernel} needs rows of at least 32 bytes")
+
+    def rms_norm(self, x: Tensor, weight: Tensor, *, eps: float, offset: float = 0.0) -> Tensor:
+        same_dtype = weight.dtype == x.dtype
+        if offset == 0 and (same_dtype or self.is_a2_or_later):
+            self._require_norm_width("npu_rms_norm", x)
+            out: Tensor = self.fused("npu_rms_norm", torch.atleast_2d(x), weight, epsilon=eps)[0]
+            return out.reshape(x.shape)
+        if offset == 1 and same_dtype and x.numel() and self.has("npu_gemma_rms_norm"):
+            rows = torch.atleast_2d(x).contiguous()
+            out = self.fused("npu_gemma_rms_norm", rows, weight.contiguous(), epsilon=eps)[0]
+            return out.reshape(x.shape)
+        return super().rms_norm(x, weight, eps=eps, offset=offset)
+
+    def add_rms_norm(
+        self, x: Tensor, residual: Tensor, weight: Tensor, *, eps: float, offset: float = 0.0
+    ) -> tuple[Tensor, Tensor]:
+        if weight.dtype != x.dtype or not (self.is_310p or self.has("npu_add_rms_norm")):
+            return super().add_rms_norm(x, residual, weight, eps=eps, offset=offset)
+        require("npu_add_rms_norm", x, not_empty=True)
+        self._require_norm_width("npu_add_rms_norm", x)
+        if offset:
+            weight = offset + weight  # In the weight's dtype, as the engine does for Gemma.
+        out, _, total = self.fused("npu_add_rms_norm", x, residual, weight, epsilon=eps)
+        return out, total
+
+    def rope(
+        self,
+        x: Tensor,
+        positions: Tensor,
+        cos: Tensor,
+        sin: Tensor,
+        *,
+        interleaved: bool = False,
+        sections: Sequence[int] | None = None,
+        sections_interleaved: bool = False,
+    ) -> Tensor:
+        size, multiple = x.shape[-1], 64 // x.element_size()
+        has_sizes = x.numel() and size % multiple == 0 and 2 * cos.shape[1] % multiple == 0
+        has_sections = sections is None or (list(sections) == SECTIONS and not sections_interleaved)
+        if not (self.is_a2_or_later and has_sizes and has_sections):
+            return super().rope(
+                x,
+                positions,
+                cos,
+                sin,
+                interleaved=interleaved,
+                sections=sections,
+                sections_interleaved=sections_interleaved,
+            )
+        # The kernel turns a query and a key at once. One head serves as the key.
+        query, key = x.flatten(1), x[:, 0]
+        if sections is not None:
+            positions, query, key = positions.long().contiguous(), query.contiguous(), key.contiguous()
+        out: Tensor = self.fused(
+            "npu_mrope",
+            positions,
+            query,
+            key,
+            torch.cat([cos, sin], -1),
+            size,
+            mrope_section=[0, 0, 0] if sections is None else SECTIONS,
+            # torch-npu refuses "interleaved", which its own reference gives.
+            rotary_mode="interleave" if interleaved else "half",
+        )[0]
+        return out.reshape(x.shape)

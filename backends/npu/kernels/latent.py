@@ -1,0 +1,74 @@
+"""Latent attention."""
+
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from backends.npu.kernels.attention import INFER_V2, LATENT, ROTARY
+from backends.npu.kernels.common import HALF, require_copyable
+from backends.npu.kernels.paged import LONGEST_DECODE, NpuPaged, infer_takes_pages, query_ends
+
+#: The engine sends no more queries of one sequence this way. It expands the keys of longer ones.
+MOST_QUERIES = 16
+
+
+class NpuLatent(NpuPaged):
+    def latent_attention(
+        self,
+        q: Tensor,
+        cache: Tensor,
+        block_table: Tensor,
+        seq_lens: Tensor,
+        *,
+        scale: float,
+        value_size: int,
+        cu_seqlens_q: Tensor | None = None,
+        indices: Tensor | None = None,
+    ) -> Tensor:
+        heads, lengths = q.shape[1], seq_lens.tolist()
+        has_heads = (
+            q.numel() and q.dtype in HALF and heads <= 128 and (q.shape[2], value_size) == (LATENT + ROTARY, LATENT)
+        )
+        has_batch = infer_takes_pages(cache, lengths) and max(lengths, default=0) <= LONGEST_DECODE
+        has_queries = cu_seqlens_q is None or all(count <= MOST_QUERIES for count in cu_seqlens_q.diff().tolist())
+        if not (indices is None and has_heads and has_batch and has_queries and self.has(INFER_V2)):
+            return super().latent_attention(
+                q,
+                cache,
+                block_table,
+                seq_lens,
+                scale=scale,
+                value_size=value_size,
+                cu_seqlens_q=cu_seqlens_q,
+                indices=indices,
+            )
+        require_copyable(INFER_V2, cache)
+        # The engine keeps the two parts in caches of their own, and pads the heads to a power of two.
+        latent, key_rope = (part.contiguous()[:, None] for part in cache.split([LATENT, ROTARY], -1))
+        padded_heads = 1 << (heads - 1).bit_length()
+        padded = F.pad(q, (0, 0, 0, padded_heads - heads))
+        if cu_seqlens_q is None:
+            padded = padded[:, :, None]
+            options: dict[str, Any] = {"input_layout": "BNSD_NBSD"}
+        else:
+            options = self.sparsity(True, None, "pre_tokens", "next_tokens")
+            options |= {"input_layout": "TND_NTD", "actual_seq_qlen": query_ends(q, cu_seqlens_q)}
+        query, query_rope = (part.contiguous() for part in padded.split([LATENT, ROTARY], -1))
+        out: Tensor = self.fused(
+            INFER_V2,
+            query,
+            latent,
+            latent,
+            query_rope=query_rope,
+            key_rope=key_rope,
+            num_query_heads=padded_heads,
+            num_key_value_heads=1,
+            softmax_scale=scale,
+            block_table=block_table.contiguous(),
+            block_size=cache.shape[1],
+            actual_seq_kvlen=lengths,
+            **options,
+        )[0]
+        # Both layouts give the heads first.
+        return out[:heads].reshape(heads, len(q), LATENT).transpose(0, 1).contiguous()

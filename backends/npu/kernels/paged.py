@@ -1,0 +1,142 @@
+"""Attention over the paged cache, and writing to it."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from backends.kernels.attention import encoded
+from backends.npu.kernels.attention import INFER, INFER_BATCH, NpuAttention
+from backends.npu.kernels.common import HALF, require_copyable
+from backends.spec import Unsupported
+
+#: The most keys that infer documents for a lone query.
+LONGEST_DECODE = 262144
+
+
+def infer_takes_pages(cache: Tensor, lengths: list[int]) -> bool:
+    blocks, size = cache.shape[:2]
+    # Infer wants no fewer blocks in the cache than the batch reads, shared ones counted each time.
+    read = sum(-(-length // size) for length in lengths)
+    return size % 16 == 0 and size <= 1024 and read <= blocks and len(lengths) <= INFER_BATCH
+
+
+def query_ends(q: Tensor, cu_seqlens_q: Tensor | None) -> list[int]:
+    """Running totals without the leading 0."""
+    if cu_seqlens_q is None:
+        return list(range(1, len(q) + 1))
+    return cu_seqlens_q.tolist()[1:]
+
+
+def dense_cache(kernel: str, cache: Tensor) -> Tensor:
+    if not cache.is_contiguous():
+        require_copyable(kernel, cache)
+    return cache.contiguous()
+
+
+class NpuPaged(NpuAttention):
+    def _decodes_int8(self, q: Tensor, cache: Tensor, lengths: list[int]) -> bool:
+        _, size, kv_heads, head = cache.shape
+        has_sizes = size % 32 == 0 and size <= 512 and head % 32 == 0 and 0 < max(lengths, default=0) <= LONGEST_DECODE
+        has_batch = infer_takes_pages(cache, lengths) and self.infer_takes(q, kv_heads, packed=False)
+        return cache.dtype == torch.int8 and has_sizes and has_batch
+
+    def paged_attention(
+        self,
+        q: Tensor,
+        k_cache: Tensor,
+        v_cache: Tensor,
+        block_table: Tensor,
+        seq_lens: Tensor,
+        *,
+        scale: float,
+        window: int | None = None,
+        softcap: float | None = None,
+        sinks: Tensor | None = None,
+        cu_seqlens_q: Tensor | None = None,
+        k_scale: float | None = None,
+        v_scale: float | None = None,
+    ) -> Tensor:
+        self._decline_cap(softcap)
+        _, size, kv_heads, head = k_cache.shape
+        lengths = seq_lens.tolist()
+        is_decode = cu_seqlens_q is None and sinks is None
+        is_scaled = k_scale is not None or v_scale is not None
+
+        def infer(query: Tensor, causal: bool, **options: Any) -> Tensor:
+            k, v = (dense_cache(INFER, cache).flatten(2) for cache in (k_cache, v_cache))
+            # With a block table, the lengths of the keys are not totals.
+            pages = {"block_table": block_table.contiguous(), "block_size": size, "actual_seq_lengths_kv": lengths}
+            return self.infer(query, k, v, kv_heads, causal, window, sinks, scale=scale, **pages, **options)[0]
+
+        if is_decode:
+            has_heads = self.infer_takes(q, kv_heads, packed=True)
+        else:
+            has_heads = self.infer_takes_options(q, kv_heads, head, sinks) and (size <= 512 or head == 128)
+        if not is_scaled and has_heads and infer_takes_pages(k_cache, lengths):
+            return infer(q, True, input_layout="TND", actual_seq_lengths=query_ends(q, cu_seqlens_q))
+        if is_scaled and is_decode and window is None and self._decodes_int8(q, k_cache, lengths):
+            # The engine's scales are per channel, in the model's dtype.
+            keys, values = (q.new_full((1, kv_heads, 1, head), factor or 1.0) for factor in (k_scale, v_scale))
+            scales = {"key_antiquant_scale": keys, "value_antiquant_scale": values}
+            return infer(q[:, :, None], False, input_layout="BNSD", **scales)[:, :, 0]
+        if is_decode and not is_scaled and window is None and self.is_a2_or_later and q.dtype in HALF and q.numel():
+            out = q.new_empty(q.shape)
+            self.fused(
+                "_npu_paged_attention",
+                query=q,
+                key_cache=dense_cache("_npu_paged_attention", k_cache),
+                value_cache=dense_cache("_npu_paged_attention", v_cache),
+                num_kv_heads=kv_heads,
+                num_heads=q.shape[1],
+                scale_value=scale,
+                block_table=block_table,
+                context_lens=torch.tensor(lengths, dtype=torch.int32),
+                out=out,
+            )
+            return out
+        return super().paged_attention(
+            q,
+            k_cache,
+            v_cache,
+            block_table,
+            seq_lens,
+            scale=scale,
+            window=window,
+            softcap=softcap,
+            sinks=sinks,
+            cu_seqlens_q=cu_seqlens_q,
+            k_scale=k_scale,
+            v_scale=v_scale,
+        )
+
+    def write_kv_cache(
+        self,
+        k: Tensor,
+        v: Tensor,
+        k_cache: Tensor,
+        v_cache: Tensor,
+        slots: Tensor,
+        *,
+        k_scale: float | None = None,
+        v_scale: float | None = None,
+    ) -> None:
+        scatter = getattr(torch.ops.npu, "npu_scatter_pa_kv_cache", None)
+        # The newer kernel once wrote tiled caches only, and documents no slot for padding.
+        scatters = scatter is not None and "cache_mode" in str(scatter.default._schema) and -1 not in slots.tolist()
+        is_scaled = k_scale is not None or v_scale is not None
+        has_dtype = k_cache.dtype in (*HALF, torch.int8) or (scatters and not is_scaled)
+        if not (self.is_a2_or_later and k.numel() and has_dtype):
+            super().write_kv_cache(k, v, k_cache, v_cache, slots, k_scale=k_scale, v_scale=v_scale)
+            return
+        if not (k_cache.is_contiguous() and v_cache.is_contiguous()):
+            raise Unsupported("Ascend's kernels write only to a contiguous KV cache")
+        if is_scaled:
+            self.ran("div, round, clamp", fused=False)
+            k, v = encoded(k, k_scale, k_cache.dtype), encoded(v, v_scale, v_cache.dtype)
+        if scatters:
+            k, v, slots = k.contiguous(), v.contiguous(), slots.contiguous()
+            self.fused("npu_scatter_pa_kv_cache", k, v, k_cache, v_cache, slots, cache_mode="Norm")
+        else:
+            caches = {"key_cache": k_cache, "value_cache": v_cache}
+            self.fused("_npu_reshape_and_cache", key=k, value=v, slot_indices=slots.int(), **caches)

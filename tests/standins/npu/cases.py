@@ -1,0 +1,130 @@
+"""Real cases that between them take the adapter's other routes. test_npu.py runs this file inside the stand-in.
+
+On an A2 with a new stack each must reach its kernel. On an older stack or chip it must pass by whatever route is left.
+"""
+
+import os
+from functools import cache
+
+import pytest
+import torch
+
+from backends import Unsupported
+from backends.npu import NpuBackend
+from conformance.harness.catalogue import catalogue
+from conformance.harness.options import Options
+from conformance.ops.attention import inputs
+from conformance.ops.judge import judge
+from conformance.oracle.draw import Draw
+from tests.model.local import Local
+
+NEWEST = os.environ["NPU_STAND_IN_SOC"] == "Ascend910B3" and os.environ["NPU_STAND_IN_TOOLKIT"] == "9.1.0"
+newest_only = pytest.mark.skipif(not NEWEST, reason="an older stack lacks the kernel")
+INFER, INFER_V2 = "npu_fused_infer_attention_score", "npu_fused_infer_attention_score_v2"
+UNFUSED = "float32 matmul and softmax"
+#: Patterns of case ids, under the kernel that serves them. The first match of each is run.
+ROUTES = {
+    "npu_swiglu": ["swiglu/options/dtype=bfloat16,tokens=3,width=12,limit=10.0"],
+    "npu_clipped_swiglu": ["swiglu/options/dtype=bfloat16,limit=7.0,alpha=1.702,beta=1.0,interleaved=false"],
+    "clamp, sigmoid, mul": ["swiglu/options/dtype=bfloat16,limit=7.0,alpha=1.702,beta=1.0,interleaved=true"],
+    "npu_rms_norm": ["norm/range/dtype=float16,width=128,offset=0.0,weight=float32"],
+    "npu_gemma_rms_norm": ["norm/range/dtype=float16,width=128,offset=1.0"],
+    "npu_add_rms_norm": ["norm/add/dtype=float16,offset=0.0,weight=same*", "norm/add/dtype=*,offset=1.0,weight=same*"],
+    "npu_mrope": ["rope/values/dtype=bfloat16,sections=16+24+24"],
+    "index_select, mul, cat": ["rope/values/*sections_interleaved=true*"],
+    "npu_dynamic_quant": [
+        "matmul/quantize/dtype=bfloat16,to=int8,group=none,power_of_two=false,recipe=wide",
+        "moe/experts/dtype=bfloat16,scheme=int8,recipe=uneven*",
+        "moe/experts/scheme=int8,gate=relu2,dtype=float16,bias=none*",
+    ],
+    INFER: [
+        "attention/packed_features_empty/dtype=bfloat16,batch=no-keys,lse=true,sinks=false,causal=true",
+        "attention/families/*op=varlen_attention,keys=40,lse=true,heads=16+16,head=192,value=128",
+        "attention/paged_features/dtype=bfloat16,batch=idle,window=40,head=64",
+        "attention/paged_features/dtype=bfloat16,batch=decode,cache=int8",
+        "attention/features_hidden/dtype=float16,op=paged_attention,window=17",
+    ],
+    INFER_V2: [
+        "attention/families/dtype=bfloat16,op=varlen_attention,heads=8+1,head=64,sinks=true,window=none",
+        "attention/families/dtype=bfloat16,op=paged_attention,heads=8+1,head=64,sinks=true,window=128",
+        "latent/attention/dtype=float16,batch=ragged,chosen=none",
+        "latent/attention/dtype=bfloat16,batch=drafts,block=256,head=576+512,chosen=none,heads=5",
+    ],
+    UNFUSED: ["attention/far_sinks/dtype=bfloat16,op=attention", "attention/far_sinks/*lse=true"],
+    "gather, matmul and softmax, one call per length": ["latent/attention/dtype=bfloat16,batch=ragged,chosen=128"],
+    "npu_attention_update": ["attention/merge/dtype=float16,recipe=apart,tokens=19"],
+    "npu_scatter_pa_kv_cache": ["attention/scaled_write/dtype=bfloat16,cache=int8,saturating=true"],
+    "npu_moe_gating_top_k": [
+        "moe/route/dtype=float32,scoring=softmax,renormalize=true,bias=negative,groups=8+4,scale=2.5*",
+        "moe/route/dtype=float32,tokens=67,experts=160,top_k=6,groups=8+3,scale=16.0",
+        "moe/route/dtype=float32,recipe=close,scoring=sigmoid,renormalize=true",
+    ],
+    "npu_grouped_matmul": [
+        "moe/experts/dtype=bfloat16,gate=gpt-oss,tokens=33",
+        "moe/experts/scheme=float,gate=gelu,dtype=float16,bias=both,weight_input=true,routing=remote*",
+        "moe/experts/dtype=bfloat16,weight_input=true,bias=both,tokens=33",
+        "moe/experts/dtype=bfloat16,scheme=int4,group=32,*",
+        "moe/experts_routing/dtype=bfloat16,experts=1,top_k=1",
+        "moe/experts_padded/dtype=bfloat16,scheme=int4-zeros*",
+    ],
+    "sort, float32 matmul per expert, index_add": ["moe/experts/dtype=bfloat16,scheme=int8-blocks,recipe=positive*"],
+    "npu_top_k_top_p": ["sampling/sample/filters=both,vocabulary=33,rows=4099"],
+    "softmax, exponential_, div, argmax": ["sampling/sample/filters=none,vocabulary=33,rows=4099"],
+    "softmax, cumsum and searchsorted": ["sampling/padded/op=sample,filters=both,vocabulary=50257,rows=7"],
+}
+LIMITS = {
+    "attention/cap_before_mask/dtype=bfloat16,op=attention,window=3": "soft cap",
+    "attention/cap_before_mask/dtype=bfloat16,op=varlen_attention,window=3": "soft cap",
+    "attention/cap_before_mask/dtype=bfloat16,op=paged_attention,window=3": "soft cap",
+    "attention/merge_empty_parts/dtype=float16,garbage=nan": "a part that has no keys",
+    "latent/large_cache/dtype=bfloat16,batch=ragged,chosen=none,*": r"past 2\^31 elements",
+}
+
+
+def acquired():
+    backend = NpuBackend()
+    backend.load()
+    backend.acquire(1)
+    return backend
+
+
+@cache
+def every_case():
+    return catalogue(Options())
+
+
+def run(pattern):
+    """Judge a case, and give the device that it ran on."""
+    options, device = Options(case=[pattern]), Local(acquired)
+    spec = next(spec for spec in every_case() if spec.is_selected(options))
+    if spec.dtype and spec.dtype not in device.backend.raw.traits().dtypes:
+        pytest.skip(f"this chip has no {spec.dtype}")
+    spec.test(device=device, draw=Draw(0, spec.id), **spec.arguments)
+    return device
+
+
+@pytest.mark.parametrize(("kernel", "pattern"), [(kernel, pattern) for kernel in ROUTES for pattern in ROUTES[kernel]])
+def test_a_case_passes_on_its_route(kernel, pattern):
+    device = run(pattern)
+    assert not device.observed.shortfalls
+    assert kernel in device.backend.raw.kernels_run or not NEWEST
+
+
+@newest_only
+@pytest.mark.parametrize(("pattern", "reason"), LIMITS.items())
+def test_a_limit_is_declined(pattern, reason):
+    with pytest.raises(Unsupported, match=reason):
+        run(pattern)
+
+
+@newest_only
+def test_routing_in_16_bits_meets_only_the_must():
+    device = run("moe/route/dtype=bfloat16,scoring=softmax,bias=negative,groups=8+3")
+    assert device.observed.shortfalls
+
+
+@newest_only
+def test_sinks_are_not_rounded_for_the_kernel():
+    device, call = Local(acquired), inputs.packed(Draw(0, ""), torch.bfloat16, causal=True, sinks=True)
+    judge(device, call.given(sinks=call["sinks"] + 0.01))
+    assert UNFUSED in device.backend.raw.kernels_run
