@@ -34,7 +34,9 @@ def sinks_beside(draw: Draw, query: Tensor, keys: Tensor, scale: float, softcap:
     level = scores.logsumexp(-1).flatten().round().float()
     offset = draw.uniform(level.shape, FP32, 0.5, 1.25)
     offset[1::2] *= -1
-    return level + offset
+    sinks = level + offset
+    # A bfloat16 model keeps its sinks in bfloat16 too, and some kernels take no others.
+    return sinks.bfloat16().float() if query.dtype == torch.bfloat16 else sinks
 
 
 def quantized(call: Call, k: Tensor, v: Tensor, dtype: torch.dtype, scales: str) -> Call:
