@@ -75,6 +75,7 @@ def flash(q, k, v, totals, key_totals, most, most_keys, dropout, causal, debug, 
         keys = [(k[start:end], v[start:end]) for start, end in pairwise(key_totals.tolist())]
     else:
         assert (k.shape[1] % 256, table.dtype, table.stride(1)) == (0, torch.int32, 1)
+        assert most == 1 or (totals.diff() <= options["seqused_k"]).all(), "a write past the log-sum-exp's end"
         used = zip(table, options["seqused_k"], strict=True)
         keys = [[cache[blocks].flatten(0, 1)[:length] for cache in (k, v)] for blocks, length in used]
     sequences = zip(q.split(totals.diff().tolist()), keys, strict=True)

@@ -6,6 +6,7 @@ from torch.torch_version import TorchVersion
 
 from backends import Unsupported
 from backends.cuda import CudaBackend, CudaCudnnBackend, CudaEfficientBackend, CudaFlashBackend
+from conformance.ops.attention import features
 from conformance.ops.attention import inputs as attention
 from conformance.ops.formats import inputs as formats
 from conformance.ops.judge import judge
@@ -108,6 +109,12 @@ def test_a_call_reaches_its_kernel_and_passes(sample, shape, kernels):
 )
 def test_views(sample, layout, kernel):
     assert serve(build(sample).viewing("all", layout)) == ({kernel}, [])
+
+
+def test_padded_tokens_beside_chunks_stay_off_the_paged_kernel():
+    kernels, _ = serve(features.padded(build(attention.paged, **CHUNKS), 4, width=8))
+    assert GATHER in kernels
+    assert PAGED not in kernels
 
 
 def test_int4_zeros_lose_precision_in_the_kernels_16_bit_offset():

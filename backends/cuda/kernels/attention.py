@@ -205,6 +205,9 @@ class CudaAttention(TorchKernels):
         # The paged form has no cap and no 8-bit cache, and the layout of its log-sum-exp varies with the batch.
         is_plain = all(option is None for option in others.values())
         has_form = is_plain and "block_table" in FLASH_ARGUMENTS and k_cache.shape[1] % FLASH_PAGE == 0
+        if has_form and cu_seqlens_q is not None:
+            # For a query with no key, the kernel writes a log-sum-exp as if the batch were padded: past the buffer.
+            has_form = bool((cu_seqlens_q.diff() <= seq_lens).all())
         k, v = (cache[:1].transpose(1, 2) for cache in (k_cache, v_cache))
         if not (has_form and self.flash_takes(heads_first(q), k, v, window)):
             return super().paged_attention(
