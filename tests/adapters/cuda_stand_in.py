@@ -113,7 +113,7 @@ def scaled_mm(a, b, scales_a, recipe_a, swizzle_a, scales_b, recipe_b, swizzle_b
     (m, k), n, (scale_a,), (scale_b,) = a.shape, b.shape[1], scales_a, scales_b
     assert (torch.cuda.get_device_capability(a.device)[0], bias, fast) == (9, None, False)
     assert [*recipe_a, *recipe_b] == [F.ScalingType.BlockWise1x128.value, F.ScalingType.BlockWise128x128.value]
-    assert (m % 4, k % 128, n % 128, a.stride(), b.stride()) == (0, 0, 0, (k, 1), (1, k))
+    assert (m % 8, k % 128, n % 128, a.stride(), b.stride()) == (0, 0, 0, (k, 1), (1, k))
     blocks = k // 128
     padded = blocks + -blocks % 4
     assert (scale_a.shape, scale_a.stride()) == ((m, blocks), (1, m))

@@ -71,7 +71,7 @@ def serve(call, adapter=CudaBackend):
         (norm.typical, {"weight": "float32"}, {"mean, rsqrt, mul"}),
         (norm.added, {}, {"add, rms_norm"}),
         (norm.added, {"offset": 1.0}, {"add, mean, rsqrt, mul"}),
-        (matmul.scaled, {"dtype": E4M3, "block": 128, "m": 5, "k": 400, "n": 336, "recipe": "positive"}, {BLOCKS}),
+        (matmul.scaled, {"dtype": E4M3, "block": 128, "m": 3, "k": 400, "n": 336, "recipe": "positive"}, {BLOCKS}),
         (matmul.scaled, {"dtype": E4M3, "block": 128, "k": 128, "n": 128, "out": FP16, "order": "rows"}, {BLOCKS}),
         (matmul.scaled, {"dtype": E4M3, "block": 32}, {PLAIN_BLOCKS}),
         (matmul.scaled, {"dtype": torch.int8, "block": 128, "k": 256}, {PLAIN_BLOCKS}),

@@ -10,7 +10,8 @@ from backends.spec import Unsupported
 
 INT_MM_ROWS = 32  #: `_int_mm` refuses 16 rows or fewer.
 FP8_BLOCK = 128
-SCALE_ALIGNMENT = 4  #: Each column of block scales is a multiple of so many long.
+SCALE_ALIGNMENT = 4  #: Each column of the weight's block scales is a multiple of so many long.
+BLOCK_MM_ROWS = 8  #: NVIDIA's Transformer Engine gives the block kernel rows only in multiples of this.
 INT4_GROUPS = (32, 64, 128, 256)
 #: The rows of x, the rows of the weight and the channels in one tile of the int4 kernel.
 TILE_M, TILE_N, TILE_K = 16, 8, 16
@@ -38,9 +39,9 @@ def in_whole_blocks(codes: Tensor, rows: int) -> Tensor:
     return codes.contiguous()
 
 
-def in_padded_columns(scales: Tensor) -> Tensor:
+def in_padded_columns(scales: Tensor, multiple: int) -> Tensor:
     rows, columns = scales.shape
-    padded = scales.new_ones(columns, rows + -rows % SCALE_ALIGNMENT).t()
+    padded = scales.new_ones(columns, rows + -rows % multiple).t()
     padded[:rows] = scales
     return padded
 
@@ -119,9 +120,9 @@ class CudaMatmul(TorchKernels):
 
     def block_matmul(self, a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, out_dtype: torch.dtype) -> Tensor:
         self.ran("scaled_mm (1x128, 128x128)", fused=True)
-        scale_a, scale_b = in_padded_columns(scale_a), in_padded_columns(scale_b)
+        scale_a, scale_b = in_padded_columns(scale_a, BLOCK_MM_ROWS), in_padded_columns(scale_b, SCALE_ALIGNMENT)
         # Not every release takes a short last block.
-        left, right = in_whole_blocks(a, SCALE_ALIGNMENT), in_whole_blocks(b.t(), FP8_BLOCK).t()
+        left, right = in_whole_blocks(a, BLOCK_MM_ROWS), in_whole_blocks(b.t(), FP8_BLOCK).t()
         # torch tests the kernel with these two result types only.
         dtype = torch.bfloat16 if out_dtype == torch.bfloat16 else torch.float32
         by_row, by_block = F.ScalingType.BlockWise1x128, F.ScalingType.BlockWise128x128
