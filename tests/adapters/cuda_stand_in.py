@@ -75,6 +75,7 @@ def flash(q, k, v, totals, key_totals, most, most_keys, dropout, causal, debug, 
         keys = [(k[start:end], v[start:end]) for start, end in pairwise(key_totals.tolist())]
     else:
         assert (k.shape[1] % 256, table.dtype, table.stride(1)) == (0, torch.int32, 1)
+        assert most == 1 or (totals.diff() <= options["seqused_k"]).all(), "a write past the log-sum-exp's end"
         used = zip(table, options["seqused_k"], strict=True)
         keys = [[cache[blocks].flatten(0, 1)[:length] for cache in (k, v)] for blocks, length in used]
     sequences = zip(q.split(totals.diff().tolist()), keys, strict=True)
@@ -112,7 +113,7 @@ def scaled_mm(a, b, scales_a, recipe_a, swizzle_a, scales_b, recipe_b, swizzle_b
     (m, k), n, (scale_a,), (scale_b,) = a.shape, b.shape[1], scales_a, scales_b
     assert (torch.cuda.get_device_capability(a.device)[0], bias, fast) == (9, None, False)
     assert [*recipe_a, *recipe_b] == [F.ScalingType.BlockWise1x128.value, F.ScalingType.BlockWise128x128.value]
-    assert (m % 4, k % 128, n % 128, a.stride(), b.stride()) == (0, 0, 0, (k, 1), (1, k))
+    assert (m % 8, k % 128, n % 128, a.stride(), b.stride()) == (0, 0, 0, (k, 1), (1, k))
     blocks = k // 128
     padded = blocks + -blocks % 4
     assert (scale_a.shape, scale_a.stride()) == ((m, blocks), (1, m))

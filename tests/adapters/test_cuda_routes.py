@@ -6,6 +6,7 @@ from torch.torch_version import TorchVersion
 
 from backends import Unsupported
 from backends.cuda import CudaBackend, CudaCudnnBackend, CudaEfficientBackend, CudaFlashBackend
+from conformance.ops.attention import features
 from conformance.ops.attention import inputs as attention
 from conformance.ops.formats import inputs as formats
 from conformance.ops.judge import judge
@@ -70,7 +71,7 @@ def serve(call, adapter=CudaBackend):
         (norm.typical, {"weight": "float32"}, {"mean, rsqrt, mul"}),
         (norm.added, {}, {"add, rms_norm"}),
         (norm.added, {"offset": 1.0}, {"add, mean, rsqrt, mul"}),
-        (matmul.scaled, {"dtype": E4M3, "block": 128, "m": 5, "k": 400, "n": 336, "recipe": "positive"}, {BLOCKS}),
+        (matmul.scaled, {"dtype": E4M3, "block": 128, "m": 3, "k": 400, "n": 336, "recipe": "positive"}, {BLOCKS}),
         (matmul.scaled, {"dtype": E4M3, "block": 128, "k": 128, "n": 128, "out": FP16, "order": "rows"}, {BLOCKS}),
         (matmul.scaled, {"dtype": E4M3, "block": 32}, {PLAIN_BLOCKS}),
         (matmul.scaled, {"dtype": torch.int8, "block": 128, "k": 256}, {PLAIN_BLOCKS}),
@@ -108,6 +109,12 @@ def test_a_call_reaches_its_kernel_and_passes(sample, shape, kernels):
 )
 def test_views(sample, layout, kernel):
     assert serve(build(sample).viewing("all", layout)) == ({kernel}, [])
+
+
+def test_padded_tokens_beside_chunks_stay_off_the_paged_kernel():
+    kernels, _ = serve(features.padded(build(attention.paged, **CHUNKS), 4, width=8))
+    assert GATHER in kernels
+    assert PAGED not in kernels
 
 
 def test_int4_zeros_lose_precision_in_the_kernels_16_bit_offset():
