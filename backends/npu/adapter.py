@@ -19,6 +19,7 @@ def release(layer: str) -> tuple[int, ...]:
 
 
 class NpuBackend(NpuKernels, Backend):
+    revision = 2
     device_type = "npu"
     plugins = ("torch_npu",)
     visibility_variable = VISIBLE

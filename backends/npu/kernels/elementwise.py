@@ -92,9 +92,8 @@ class NpuElementwise(NpuCommon):
                 sections_interleaved=sections_interleaved,
             )
         # The kernel turns a query and a key at once. One head serves as the key.
-        query, key = x.flatten(1), x[:, 0]
-        if sections is not None:
-            positions, query, key = positions.long().contiguous(), query.contiguous(), key.contiguous()
+        # Of all strides it reads only those of their rows, in steps of 32 bytes, so a view would be misread.
+        positions, query, key = (t.contiguous() for t in (positions.long(), x.flatten(1), x[:, 0]))
         out: Tensor = self.fused(
             "npu_mrope",
             positions,

@@ -30,7 +30,11 @@ ROUTES = {
     "npu_rms_norm": ["norm/range/dtype=float16,width=128,offset=0.0,weight=float32"],
     "npu_gemma_rms_norm": ["norm/range/dtype=float16,width=128,offset=1.0"],
     "npu_add_rms_norm": ["norm/add/dtype=float16,offset=0.0,weight=same*", "norm/add/dtype=*,offset=1.0,weight=same*"],
-    "npu_mrope": ["rope/values/dtype=bfloat16,sections=16+24+24"],
+    "npu_mrope": [
+        "rope/values/dtype=bfloat16,sections=16+24+24",
+        "rope/view/*argument=x,layout=columns*",
+        "rope/view/*argument=positions,layout=steps*",
+    ],
     "index_select, mul, cat": ["rope/values/*sections_interleaved=true*"],
     "npu_dynamic_quant": [
         "matmul/quantize/dtype=bfloat16,to=int8,group=none,power_of_two=false,recipe=wide",

@@ -77,7 +77,11 @@ def mrope(a):
     need(a.cache_mode == "default", "only consecutive sections are stood in for")
     # The wheel's own check. The reference spells it "interleaved".
     need(a.rotary_mode in ("half", "interleave"), "rotary_mode only support half or interleave")
-    need(a.positions.dtype in (torch.int32, torch.int64), "positions are integers")
+    # The real kernel checks none of these, and reads the wrong memory.
+    need(a.positions.dtype == torch.int64 and a.positions.is_contiguous(), "positions are contiguous int64")
+    for t in a.query, a.key:
+        gap = (t.stride(0) - t.shape[1]) * t.element_size() if len(t) > 1 else 0
+        need(t.stride(1) == 1 and gap in range(0, 32 << 16, 32), "rows are dense, and whole 32-byte blocks apart")
     angles = a.cos_sin_cache[a.positions].float().unflatten(-1, (2, -1))
     if a.mrope_section in (None, [0, 0, 0]):
         need(a.positions.dim() == 1, "plain RoPE has 1-D positions")
