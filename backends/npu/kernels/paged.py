@@ -21,6 +21,14 @@ def infer_takes_pages(cache: Tensor, lengths: list[int]) -> bool:
     return size % 16 == 0 and size <= 1024 and read <= blocks and len(lengths) <= INFER_BATCH
 
 
+def atb_takes_pages(cache: Tensor) -> bool:
+    """The sizes of `_npu_paged_attention`."""
+    _, size, _, head = cache.shape
+    if head > 256:
+        return head <= 576 and size <= 128
+    return head * size <= 128 * 128 or (head == 256 and size % 128 == 0)
+
+
 def query_ends(q: Tensor, cu_seqlens_q: Tensor | None) -> list[int]:
     """Running totals without the leading 0."""
     if cu_seqlens_q is None:
@@ -80,7 +88,8 @@ class NpuPaged(NpuAttention):
             keys, values = (q.new_full((1, kv_heads, 1, head), factor or 1.0) for factor in (k_scale, v_scale))
             scales = {"key_antiquant_scale": keys, "value_antiquant_scale": values}
             return infer(q[:, :, None], False, input_layout="BNSD", **scales)[:, :, 0]
-        if is_decode and not is_scaled and window is None and self.is_a2_or_later and q.dtype in HALF and q.numel():
+        has_atb = self.is_a2_or_later and q.dtype in HALF and q.numel() and atb_takes_pages(k_cache)
+        if is_decode and not is_scaled and window is None and has_atb:
             out = q.new_empty(q.shape)
             self.fused(
                 "_npu_paged_attention",

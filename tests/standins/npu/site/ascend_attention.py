@@ -232,6 +232,13 @@ def paged_attention(a):
     contiguous(a.key_cache, a.value_cache, a.out)
     need((a.query.shape[1], a.key_cache.shape[2]) == (a.num_heads, a.num_kv_heads), "head counts do not match")
     need(a.context_lens.dtype == torch.int32 and len(a.query), "context_lens is int32, and not empty")
+    block, size = a.key_cache.shape[1], a.query.shape[2]
+    if size > 256:
+        need(size <= 576 and block <= 128, "D is at most 576, and past 256 a block holds at most 128")
+    elif size == 256 and block >= 128:
+        need(block % 128 == 0, "with D of 256, a large block is a multiple of 128")
+    else:
+        need(size * block <= 16384, "D x block_size is at most 16384")
     rows = [slice(row, row + 1) for row in range(len(a.query))]
     sequences = from_pages(a.query, rows, a.key_cache, a.value_cache, a.block_table, a.context_lens.tolist())
     a.out.copy_(attend(a.query, sequences, a.scale_value, sparse(None, 0, 0, 0))[0])
