@@ -23,6 +23,10 @@ V2_NAMES = {
 GIVEN_MASK, CAUSAL, BAND = 0, 3, 4
 #: The most sequences in one packed call.
 INFER_BATCH, FUSION_BATCH = 4096, 1024
+#: The most sequences in one dense call of infer.
+DENSE_BATCH = 65536
+#: The most keys that infer documents for a lone query.
+LONGEST_DECODE = 262144
 #: `inner_precise` for a mask that may hide a whole row.
 HIDDEN_ROWS = 2
 #: Latent attention's sizes: the latent, a head expanded from it, and the rotary part beside either.
@@ -132,7 +136,8 @@ class NpuAttention(NpuCommon):
             given = {"atten_mask": hidden, "sparse_mode": GIVEN_MASK, "inner_precise": HIDDEN_ROWS}
             return self.fusion(q, k, v, "BNSD", False, None, scale=scale, **given)
         # For a lone query infer ignores `sparse_mode`. Such a query sees every key, unless there is a window.
-        if self.infer_takes(q, k.shape[1], packed=False) and (queries != 1 or window is None):
+        has_sizes = len(q) <= DENSE_BATCH and (queries != 1 or (window is None and keys <= LONGEST_DECODE))
+        if self.infer_takes(q, k.shape[1], packed=False) and has_sizes:
             return self.infer(q, k, v, k.shape[1], causal and queries != 1, window, scale=scale, input_layout="BNSD")[0]
         return self.fusion(q, k, v, "BNSD", causal, window, scale=scale)
 

@@ -5,9 +5,9 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from backends.npu.kernels.attention import INFER_V2, LATENT, ROTARY
+from backends.npu.kernels.attention import INFER_V2, LATENT, LONGEST_DECODE, ROTARY
 from backends.npu.kernels.common import HALF, require_copyable
-from backends.npu.kernels.paged import LONGEST_DECODE, NpuPaged, infer_takes_pages, query_ends
+from backends.npu.kernels.paged import NpuPaged, infer_takes_pages, query_ends
 
 #: The engine sends no more queries of one sequence this way. It expands the keys of longer ones.
 MOST_QUERIES = 16

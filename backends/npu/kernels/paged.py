@@ -6,12 +6,9 @@ import torch
 from torch import Tensor
 
 from backends.kernels.attention import encoded
-from backends.npu.kernels.attention import INFER, INFER_BATCH, NpuAttention
+from backends.npu.kernels.attention import INFER, INFER_BATCH, LONGEST_DECODE, NpuAttention
 from backends.npu.kernels.common import HALF, require_copyable
 from backends.spec import Unsupported
-
-#: The most keys that infer documents for a lone query.
-LONGEST_DECODE = 262144
 
 
 def infer_takes_pages(cache: Tensor, lengths: list[int]) -> bool:

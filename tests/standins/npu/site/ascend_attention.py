@@ -185,6 +185,9 @@ def infer_attention(a, sinks=None):
         check_packed_sizes(size, value_size)
     if a.input_layout == "BNSD":
         need(size == value_size, "key and value must match")
+        need(len(a.query) <= 65536, "B is at most 65536")
+        if a.query.shape[2] == 1 and a.block_table is None:
+            need(a.key.shape[2] <= 262144, "a lone query has up to 262144 keys")
         if a.query.shape[2] == 1 and not has_rope:
             mode = 1  # A lone query is served by the decode kernel, which has no sparse modes.
     if sinks is not None:
