@@ -1,6 +1,7 @@
 """Dense and packed attention, and the merge of two results. "Infer" is `npu_fused_infer_attention_score`."""
 
 from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -33,6 +34,11 @@ HIDDEN_ROWS = 2
 LATENT, EXPANDED, ROTARY = 512, 128, 64
 
 
+def lacks_keys(query_totals: list[int], lengths: list[int]) -> bool:
+    """Whether any sequence has more queries than keys."""
+    return any(end - start > length for (start, end), length in zip(pairwise(query_totals), lengths, strict=True))
+
+
 class NpuAttention(NpuCommon):
     @cached_property
     def triangle(self) -> Tensor:
@@ -51,6 +57,11 @@ class NpuAttention(NpuCommon):
         """The engine drops a cap without a word, so a pass in plain ops would mislead."""
         if softcap is not None:
             raise Unsupported("no attention kernel of Ascend's takes a soft cap")
+
+    @property
+    def infer_takes_padding(self) -> bool:
+        """Whether a causal packed sequence may have more queries than keys, as the engine's padding has on CANN 9.1."""
+        return self.has_cann((9, 1))
 
     def infer_takes(self, q: Tensor, kv_heads: int, *, packed: bool) -> bool:
         heads, size = q.shape[1], q.shape[-1]
@@ -177,7 +188,10 @@ class NpuAttention(NpuCommon):
             infers = is_documented and self.infer_takes_options(q, k.shape[1], v.shape[2], sinks)
         else:
             infers = self.infer_takes(q, k.shape[1], packed=True)
-        if not self.is_a2_or_later or (needs_infer and not infers):
+        rows, keys = cu_seqlens_q.tolist(), cu_seqlens_k.tolist()
+        is_short = causal and lacks_keys(rows, [end - start for start, end in pairwise(keys)])
+        is_refused = is_short and not (infers and self.infer_takes_padding)
+        if not self.is_a2_or_later or (needs_infer and not infers) or is_refused:
             return super().varlen_attention(
                 q, k, v, cu_seqlens_q, cu_seqlens_k, scale=scale, causal=causal, window=window, sinks=sinks, lse=lse
             )
@@ -195,7 +209,6 @@ class NpuAttention(NpuCommon):
                 options["softmax_lse_flag"] = True
             return self._infer_packed(query, key, value, causal, window, sinks, scale=scale, **options)
 
-        rows, keys = cu_seqlens_q.tolist(), cu_seqlens_k.tolist()
         parts = [slice(first, first + batch + 1) for first in range(0, max(1, len(rows) - 1), batch)]
         results = [call(rows[part], keys[part]) for part in parts]
         out = results[0][0] if len(results) == 1 else torch.cat([result[0] for result in results])

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from backends.kernels.attention import encoded
-from backends.npu.kernels.attention import INFER, INFER_BATCH, LONGEST_DECODE, NpuAttention
+from backends.npu.kernels.attention import INFER, INFER_BATCH, LONGEST_DECODE, NpuAttention, lacks_keys
 from backends.npu.kernels.common import HALF, require_copyable
 from backends.spec import Unsupported
 
@@ -78,8 +78,10 @@ class NpuPaged(NpuAttention):
             has_heads = self.infer_takes(q, kv_heads, packed=True)
         else:
             has_heads = self.infer_takes_options(q, kv_heads, head, sinks) and (size <= 512 or head == 128)
-        if not is_scaled and has_heads and infer_takes_pages(k_cache, lengths):
-            return infer(q, True, input_layout="TND", actual_seq_lengths=query_ends(q, cu_seqlens_q))
+        ends = query_ends(q, cu_seqlens_q)
+        has_keys = self.infer_takes_padding or not lacks_keys([0, *ends], lengths)
+        if not is_scaled and has_heads and has_keys and infer_takes_pages(k_cache, lengths):
+            return infer(q, True, input_layout="TND", actual_seq_lengths=ends)
         if is_scaled and is_decode and window is None and self._decodes_int8(q, k_cache, lengths):
             # The engine's scales are per channel, in the model's dtype.
             keys, values = (q.new_full((1, kv_heads, 1, head), factor or 1.0) for factor in (k_scale, v_scale))

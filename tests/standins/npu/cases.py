@@ -56,7 +56,10 @@ ROUTES = {
     ],
     UNFUSED: ["attention/far_sinks/dtype=bfloat16,op=attention", "attention/far_sinks/*lse=true"],
     "gather, matmul and softmax, one call per length": ["latent/attention/dtype=bfloat16,batch=ragged,chosen=128"],
-    "gather, one call per length": ["attention/heads/dtype=bfloat16,op=paged_attention,head=160,recipe=owned"],
+    "gather, one call per length": [
+        "attention/heads/dtype=bfloat16,op=paged_attention,head=160,recipe=owned",
+        "attention/packed_empty/dtype=float32,batch=no-keys,causal=true",
+    ],
     "npu_attention_update": ["attention/merge/dtype=float16,recipe=apart,tokens=19"],
     "npu_scatter_pa_kv_cache": ["attention/scaled_write/dtype=bfloat16,cache=int8,saturating=true"],
     "npu_moe_gating_top_k": [

@@ -107,6 +107,10 @@ def fusion_attention(a):
         leading = [(len(a.query), a.head_num), (len(a.query), 1), (1, 1)] if a.input_layout == "BNSD" else []
         need(mask.shape[-2:] == square and mask.shape[:-2] in [(), *leading], "the mask is BNSS, B1SS, 11SS or SS")
         need(a.inner_precise == 2 or not mask.bool().all(-1).any(), "a hidden row needs inner_precise=2")
+    if a.input_layout == "TND" and mask is not None and a.sparse_mode >= 3:
+        # A band passes over sequences with no key.
+        judged = [(q, k) for q, k, _ in sequences if a.sparse_mode == 3 or k.shape[1]]
+        need(all(q.shape[1] <= k.shape[1] for q, k in judged), "no sequence has more queries than keys")
     need(a.key.shape == a.value.shape, "only equal head sizes are stood in for")
     out, _ = attend(a.query, sequences, a.scale, sparse(mask, a.sparse_mode, a.pre_tockens, a.next_tockens))
     return out, torch.empty(0), torch.empty(0), torch.empty(0), 0, 0, 0
@@ -201,7 +205,9 @@ def infer_attention(a, sinks=None):
         need(a.key.shape[1] == kv_heads, "num_key_value_heads does not match the key")
         sequences = unpack(a, a.num_heads, a.actual_seq_lengths, a.actual_seq_lengths_kv, 4096)
     else:
-        sequences = paged_sequences(a, kv_heads)
+        sequences = list(paged_sequences(a, kv_heads))
+    if a.input_layout == "TND" and mode == 3 and size != 512 and TOOLKIT < (9, 1):
+        need(all(q.shape[1] <= k.shape[1] for q, k, _ in sequences), "no sequence has more queries than keys")
     if is_int8:
         sequences = dequantized(a, kv_heads, sequences)
     out, lse = attend(a.query, sequences, a.scale, sparse(mask, mode, a.pre_tokens, a.next_tokens), sinks)
