@@ -63,11 +63,13 @@ class NpuAttention(NpuCommon):
         """Whether a causal packed sequence may have more queries than keys, as the engine's padding has on CANN 9.1."""
         return self.has_cann((9, 1))
 
-    def infer_takes(self, q: Tensor, kv_heads: int, *, packed: bool) -> bool:
+    def infer_takes(self, q: Tensor, kv_heads: int, *, packed: bool, plain: bool = False) -> bool:
+        """`plain` says that a packed call has neither pages nor a window."""
         heads, size = q.shape[1], q.shape[-1]
         has_size = size % 16 == 0 and size <= 512
         if packed:
-            has_size = size == 192 or (size == 128 and self.has_cann((8, 3)))
+            has_192 = (plain and heads == kv_heads) or self.has_cann((9, 1))
+            has_size = (size == 192 and has_192) or (size == 128 and self.has_cann((8, 3)))
         return self.is_a2_or_later and q.dtype in HALF and has_size and heads <= min(256, 64 * kv_heads)
 
     def infer_takes_options(self, q: Tensor, kv_heads: int, value_size: int, sinks: Tensor | None) -> bool:
@@ -187,7 +189,7 @@ class NpuAttention(NpuCommon):
             is_documented = len(k) > 0 and not (lse and sinks is not None)
             infers = is_documented and self.infer_takes_options(q, k.shape[1], v.shape[2], sinks)
         else:
-            infers = self.infer_takes(q, k.shape[1], packed=True)
+            infers = self.infer_takes(q, k.shape[1], packed=True, plain=window is None)
         rows, keys = cu_seqlens_q.tolist(), cu_seqlens_k.tolist()
         is_short = causal and lacks_keys(rows, [end - start for start, end in pairwise(keys)])
         is_refused = is_short and not (infers and self.infer_takes_padding)

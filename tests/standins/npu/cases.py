@@ -46,6 +46,8 @@ ROUTES = {
         "attention/families/*op=varlen_attention,keys=40,lse=true,heads=16+16,head=192,value=128",
         "attention/paged_features/dtype=bfloat16,batch=idle,window=40,head=64",
         "attention/paged_features/dtype=bfloat16,batch=decode,cache=int8",
+        "attention/heads/dtype=bfloat16,op=varlen_attention,head=192,recipe=owned",
+        "attention/heads/dtype=bfloat16,op=paged_attention,head=192,recipe=owned",
         "attention/features_hidden/dtype=float16,op=paged_attention,window=17",
     ],
     INFER_V2: [

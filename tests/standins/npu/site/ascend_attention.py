@@ -187,6 +187,9 @@ def infer_attention(a, sinks=None):
         return torch.empty_like(a.query), torch.zeros(1)
     if a.input_layout == "TND" and not has_rope:
         check_packed_sizes(size, value_size)
+        if value_size == 192 and TOOLKIT < (9, 1):
+            is_plain = a.num_heads == kv_heads and a.block_table is None and mode != 4
+            need(is_plain, "values of 192 take no grouped heads, pages or band")
     if a.input_layout == "BNSD":
         need(size == value_size, "key and value must match")
         need(len(a.query) <= 65536, "B is at most 65536")
