@@ -7,7 +7,7 @@ from torch import Tensor
 
 from backends.npu.kernels.attention import INFER_V2, LATENT, LONGEST_DECODE, ROTARY
 from backends.npu.kernels.common import HALF, require_copyable
-from backends.npu.kernels.paged import NpuPaged, infer_takes_pages, query_ends
+from backends.npu.kernels.paged import NpuPaged, query_ends
 
 #: The engine sends no more queries of one sequence this way. It expands the keys of longer ones.
 MOST_QUERIES = 16
@@ -30,7 +30,7 @@ class NpuLatent(NpuPaged):
         has_heads = (
             q.numel() and q.dtype in HALF and heads <= 128 and (q.shape[2], value_size) == (LATENT + ROTARY, LATENT)
         )
-        has_batch = infer_takes_pages(cache, lengths) and max(lengths, default=0) <= LONGEST_DECODE
+        has_batch = self.infer_takes_pages(cache, lengths) and max(lengths, default=0) <= LONGEST_DECODE
         has_queries = cu_seqlens_q is None or all(count <= MOST_QUERIES for count in cu_seqlens_q.diff().tolist())
         if not (indices is None and has_heads and has_batch and has_queries and self.has(INFER_V2)):
             return super().latent_attention(

@@ -11,13 +11,6 @@ from backends.npu.kernels.common import HALF, require_copyable
 from backends.spec import Unsupported
 
 
-def infer_takes_pages(cache: Tensor, lengths: list[int]) -> bool:
-    blocks, size = cache.shape[:2]
-    # Infer wants no fewer blocks in the cache than the batch reads, shared ones counted each time.
-    read = sum(-(-length // size) for length in lengths)
-    return size % 16 == 0 and size <= 1024 and read <= blocks and len(lengths) <= INFER_BATCH
-
-
 def atb_takes_pages(cache: Tensor) -> bool:
     """The sizes of `_npu_paged_attention`."""
     _, size, _, head = cache.shape
@@ -40,10 +33,18 @@ def dense_cache(kernel: str, cache: Tensor) -> Tensor:
 
 
 class NpuPaged(NpuAttention):
+    def infer_takes_pages(self, cache: Tensor, lengths: list[int]) -> bool:
+        blocks, size = cache.shape[:2]
+        # Before CANN 8.5 each form of the kernel has a short list of its own, and only 128 is in them all.
+        has_size = size == 128 or (size % 16 == 0 and size <= 1024 and self.has_cann((8, 5)))
+        # Infer wants no fewer blocks in the cache than the batch reads, shared ones counted each time.
+        read = sum(-(-length // size) for length in lengths)
+        return has_size and read <= blocks and len(lengths) <= INFER_BATCH
+
     def _decodes_int8(self, q: Tensor, cache: Tensor, lengths: list[int]) -> bool:
         _, size, kv_heads, head = cache.shape
         has_sizes = size % 32 == 0 and size <= 512 and head % 32 == 0 and 0 < max(lengths, default=0) <= LONGEST_DECODE
-        has_batch = infer_takes_pages(cache, lengths) and self.infer_takes(q, kv_heads, packed=False)
+        has_batch = self.infer_takes_pages(cache, lengths) and self.infer_takes(q, kv_heads, packed=False)
         return cache.dtype == torch.int8 and has_sizes and has_batch
 
     def paged_attention(
@@ -80,7 +81,7 @@ class NpuPaged(NpuAttention):
             has_heads = self.infer_takes_options(q, kv_heads, head, sinks) and (size <= 512 or head == 128)
         ends = query_ends(q, cu_seqlens_q)
         has_keys = self.infer_takes_padding or not lacks_keys([0, *ends], lengths)
-        if not is_scaled and has_heads and has_keys and infer_takes_pages(k_cache, lengths):
+        if not is_scaled and has_heads and has_keys and self.infer_takes_pages(k_cache, lengths):
             return infer(q, True, input_layout="TND", actual_seq_lengths=ends)
         if is_scaled and is_decode and window is None and self._decodes_int8(q, k_cache, lengths):
             # The engine's scales are per channel, in the model's dtype.

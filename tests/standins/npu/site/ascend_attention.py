@@ -144,6 +144,9 @@ def paged_sequences(a, kv_heads):
     lengths = a.actual_seq_lengths_kv
     need(a.query.shape[1] == a.num_heads, "the query does not fit its layout")
     need(a.block_size % 16 == 0 and a.block_size <= 1024, "block_size is a multiple of 16, up to 1024")
+    if TOOLKIT < (8, 5) and a.key.dtype != torch.int8:
+        sizes = (16, 128) if a.query_rope is not None else (128, 512, 1024)
+        need(a.block_size in sizes, f"block_size is one of {sizes}")
     need(sum(-(-length // a.block_size) for length in lengths) <= len(a.key), "the batch outnumbers the blocks")
     caches = [t.transpose(1, 2) if t.dim() == 4 else t.unflatten(2, (kv_heads, -1)) for t in (a.key, a.value)]
     need(caches[0].shape[1:] == (a.block_size, kv_heads, a.query.shape[-1]), "a cache is BnBsH or BnNBsD")
