@@ -70,6 +70,8 @@ class NpuPaged(NpuAttention):
         is_scaled = k_scale is not None or v_scale is not None
 
         def infer(query: Tensor, causal: bool, **options: Any) -> Tensor:
+            if cu_seqlens_q is None and k_cache.numel() >= 2**31:
+                raise Unsupported(f"{INFER} documents decode only over caches under 2^31 elements")
             k, v = (dense_cache(INFER, cache).flatten(2) for cache in (k_cache, v_cache))
             # With a block table, the lengths of the keys are not totals.
             pages = {"block_table": block_table.contiguous(), "block_size": size, "actual_seq_lengths_kv": lengths}

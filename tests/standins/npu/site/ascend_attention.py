@@ -142,6 +142,7 @@ def join_rope(a, kv_heads):
 
 def paged_sequences(a, kv_heads):
     lengths = a.actual_seq_lengths_kv
+    need(len(a.query) != len(lengths) or a.key.numel() < 2**31, "in decode, a cache's size fits int32")
     need(a.query.shape[1] == a.num_heads, "the query does not fit its layout")
     need(a.block_size % 16 == 0 and a.block_size <= 1024, "block_size is a multiple of 16, up to 1024")
     if TOOLKIT < (8, 5) and a.key.dtype != torch.int8:
