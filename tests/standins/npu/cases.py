@@ -29,7 +29,7 @@ ROUTES = {
     "clamp, sigmoid, mul": ["swiglu/options/dtype=bfloat16,limit=7.0,alpha=1.702,beta=1.0,interleaved=true"],
     "npu_rms_norm": ["norm/range/dtype=float16,width=128,offset=0.0,weight=float32"],
     "npu_gemma_rms_norm": ["norm/range/dtype=float16,width=128,offset=1.0"],
-    "npu_add_rms_norm": ["norm/add/dtype=float16,offset=0.0,weight=same*", "norm/add/dtype=*,offset=1.0,weight=same*"],
+    "npu_add_rms_norm": ["norm/add/dtype=float16,recipe=dominant", "norm/add/dtype=*,offset=1.0,weight=same*"],
     "npu_mrope": [
         "rope/values/dtype=bfloat16,sections=16+24+24",
         "rope/view/*argument=x,layout=columns*",
