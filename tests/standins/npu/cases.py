@@ -138,3 +138,13 @@ def test_sinks_are_not_rounded_for_the_kernel():
     device, call = Local(acquired), inputs.packed(Draw(0, ""), torch.bfloat16, causal=True, sinks=True)
     judge(device, call.given(sinks=call["sinks"] + 0.01))
     assert UNFUSED in device.backend.raw.kernels_run
+
+
+@newest_only
+def test_decode_over_a_cache_past_int32_is_declined():
+    npu = acquired()
+    q, block = (npu.to_device(torch.zeros(shape).half()) for shape in [(1, 2, 128), (1, 128, 1, 128)])
+    table, lengths = (npu.to_device(torch.ones(shape).int()) for shape in [(1, 1), (1,)])
+    cache = block.expand(2**17, -1, -1, -1)
+    with pytest.raises(Unsupported, match=r"decode only over caches under 2\^31"):
+        npu.paged_attention(q, cache, cache, table, lengths, scale=1.0)

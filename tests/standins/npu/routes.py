@@ -14,6 +14,8 @@ A2 = os.environ["NPU_STAND_IN_SOC"] == "Ascend910B3"
 INFER, FUSION = "npu_fused_infer_attention_score", "npu_fusion_attention"
 #: What serves packed heads of 128, which infer took up in CANN 8.3.
 PACKED = FUSION if os.environ["NPU_STAND_IN_TOOLKIT"].startswith("8.2") else INFER
+#: Whether infer takes blocks of 16, as from CANN 8.5.
+SMALL_BLOCKS = not os.environ["NPU_STAND_IN_TOOLKIT"].startswith(("8.2", "8.3"))
 F16, F32 = torch.float16, torch.float32
 
 
@@ -71,7 +73,7 @@ def test_packed(check, size, repeats, kernel, window):
 @pytest.mark.parametrize(
     ("dtype", "size", "window", "kernel"),
     [
-        (F16, 128, None, INFER if PACKED == INFER else "_npu_paged_attention"),
+        (F16, 128, None, INFER if SMALL_BLOCKS else "_npu_paged_attention"),
         (F16, 128, 5, INFER),
         (F16, 64, None, "_npu_paged_attention"),
         (F16, 64, 5, INFER),

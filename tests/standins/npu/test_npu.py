@@ -39,8 +39,13 @@ def run(cli, tmp_path, libraries):
 
 @pytest.mark.parametrize(
     ("host", "forbid_fallback"),
-    [({}, "1"), ({"toolkit": "8.2.RC1"}, "0"), ({"soc": "Ascend310P3", "kernels": "ascend310p"}, "1")],
-    ids=["a2", "a2-older-stack", "310p"],
+    [
+        ({}, "1"),
+        ({"toolkit": "8.3.RC1"}, "1"),
+        ({"toolkit": "8.2.RC1"}, "0"),
+        ({"soc": "Ascend310P3", "kernels": "ascend310p"}, "1"),
+    ],
+    ids=["a2", "a2-cann-8.3", "a2-older-stack", "310p"],
 )
 def test_every_route_of_the_adapter(tmp_path, libraries, host, forbid_fallback):
     environment = os.environ | cann.install(tmp_path, libraries, devices=4, **host) | NpuBackend.environment()
