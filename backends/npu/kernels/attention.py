@@ -1,6 +1,7 @@
 """Dense and packed attention, and the merge of two results. "Infer" is `npu_fused_infer_attention_score`."""
 
 from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -23,10 +24,19 @@ V2_NAMES = {
 GIVEN_MASK, CAUSAL, BAND = 0, 3, 4
 #: The most sequences in one packed call.
 INFER_BATCH, FUSION_BATCH = 4096, 1024
+#: The most sequences in one dense call of infer.
+DENSE_BATCH = 65536
+#: The most keys that infer documents for a lone query.
+LONGEST_DECODE = 262144
 #: `inner_precise` for a mask that may hide a whole row.
 HIDDEN_ROWS = 2
 #: Latent attention's sizes: the latent, a head expanded from it, and the rotary part beside either.
 LATENT, EXPANDED, ROTARY = 512, 128, 64
+
+
+def lacks_keys(query_totals: list[int], lengths: list[int]) -> bool:
+    """Whether any sequence has more queries than keys."""
+    return any(end - start > length for (start, end), length in zip(pairwise(query_totals), lengths, strict=True))
 
 
 class NpuAttention(NpuCommon):
@@ -48,11 +58,18 @@ class NpuAttention(NpuCommon):
         if softcap is not None:
             raise Unsupported("no attention kernel of Ascend's takes a soft cap")
 
-    def infer_takes(self, q: Tensor, kv_heads: int, *, packed: bool) -> bool:
+    @property
+    def infer_takes_padding(self) -> bool:
+        """Whether a causal packed sequence may have more queries than keys, as the engine's padding has on CANN 9.1."""
+        return self.has_cann((9, 1))
+
+    def infer_takes(self, q: Tensor, kv_heads: int, *, packed: bool, plain: bool = False) -> bool:
+        """`plain` says that a packed call has neither pages nor a window."""
         heads, size = q.shape[1], q.shape[-1]
         has_size = size % 16 == 0 and size <= 512
         if packed:
-            has_size = size == 192 or (size == 128 and self.has_cann((8, 3)))
+            has_192 = (plain and heads == kv_heads) or self.has_cann((9, 1))
+            has_size = (size == 192 and has_192) or (size == 128 and self.has_cann((8, 3)))
         return self.is_a2_or_later and q.dtype in HALF and has_size and heads <= min(256, 64 * kv_heads)
 
     def infer_takes_options(self, q: Tensor, kv_heads: int, value_size: int, sinks: Tensor | None) -> bool:
@@ -132,7 +149,8 @@ class NpuAttention(NpuCommon):
             given = {"atten_mask": hidden, "sparse_mode": GIVEN_MASK, "inner_precise": HIDDEN_ROWS}
             return self.fusion(q, k, v, "BNSD", False, None, scale=scale, **given)
         # For a lone query infer ignores `sparse_mode`. Such a query sees every key, unless there is a window.
-        if self.infer_takes(q, k.shape[1], packed=False) and (queries != 1 or window is None):
+        has_sizes = len(q) <= DENSE_BATCH and (queries != 1 or (window is None and keys <= LONGEST_DECODE))
+        if self.infer_takes(q, k.shape[1], packed=False) and has_sizes:
             return self.infer(q, k, v, k.shape[1], causal and queries != 1, window, scale=scale, input_layout="BNSD")[0]
         return self.fusion(q, k, v, "BNSD", causal, window, scale=scale)
 
@@ -171,8 +189,11 @@ class NpuAttention(NpuCommon):
             is_documented = len(k) > 0 and not (lse and sinks is not None)
             infers = is_documented and self.infer_takes_options(q, k.shape[1], v.shape[2], sinks)
         else:
-            infers = self.infer_takes(q, k.shape[1], packed=True)
-        if not self.is_a2_or_later or (needs_infer and not infers):
+            infers = self.infer_takes(q, k.shape[1], packed=True, plain=window is None)
+        rows, keys = cu_seqlens_q.tolist(), cu_seqlens_k.tolist()
+        is_short = causal and lacks_keys(rows, [end - start for start, end in pairwise(keys)])
+        is_refused = is_short and not (infers and self.infer_takes_padding)
+        if not self.is_a2_or_later or (needs_infer and not infers) or is_refused:
             return super().varlen_attention(
                 q, k, v, cu_seqlens_q, cu_seqlens_k, scale=scale, causal=causal, window=window, sinks=sinks, lse=lse
             )
@@ -190,7 +211,6 @@ class NpuAttention(NpuCommon):
                 options["softmax_lse_flag"] = True
             return self._infer_packed(query, key, value, causal, window, sinks, scale=scale, **options)
 
-        rows, keys = cu_seqlens_q.tolist(), cu_seqlens_k.tolist()
         parts = [slice(first, first + batch + 1) for first in range(0, max(1, len(rows) - 1), batch)]
         results = [call(rows[part], keys[part]) for part in parts]
         out = results[0][0] if len(results) == 1 else torch.cat([result[0] for result in results])

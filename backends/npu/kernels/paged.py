@@ -6,19 +6,17 @@ import torch
 from torch import Tensor
 
 from backends.kernels.attention import encoded
-from backends.npu.kernels.attention import INFER, INFER_BATCH, NpuAttention
+from backends.npu.kernels.attention import INFER, INFER_BATCH, LONGEST_DECODE, NpuAttention, lacks_keys
 from backends.npu.kernels.common import HALF, require_copyable
 from backends.spec import Unsupported
 
-#: The most keys that infer documents for a lone query.
-LONGEST_DECODE = 262144
 
-
-def infer_takes_pages(cache: Tensor, lengths: list[int]) -> bool:
-    blocks, size = cache.shape[:2]
-    # Infer wants no fewer blocks in the cache than the batch reads, shared ones counted each time.
-    read = sum(-(-length // size) for length in lengths)
-    return size % 16 == 0 and size <= 1024 and read <= blocks and len(lengths) <= INFER_BATCH
+def atb_takes_pages(cache: Tensor) -> bool:
+    """The sizes of `_npu_paged_attention`."""
+    _, size, _, head = cache.shape
+    if head > 256:
+        return head <= 576 and size <= 128
+    return head * size <= 128 * 128 or (head == 256 and size % 128 == 0)
 
 
 def query_ends(q: Tensor, cu_seqlens_q: Tensor | None) -> list[int]:
@@ -35,10 +33,18 @@ def dense_cache(kernel: str, cache: Tensor) -> Tensor:
 
 
 class NpuPaged(NpuAttention):
+    def infer_takes_pages(self, cache: Tensor, lengths: list[int]) -> bool:
+        blocks, size = cache.shape[:2]
+        # Before CANN 8.5 each form of the kernel has a short list of its own, and only 128 is in them all.
+        has_size = size == 128 or (size % 16 == 0 and size <= 1024 and self.has_cann((8, 5)))
+        # Infer wants no fewer blocks in the cache than the batch reads, shared ones counted each time.
+        read = sum(-(-length // size) for length in lengths)
+        return has_size and read <= blocks and len(lengths) <= INFER_BATCH
+
     def _decodes_int8(self, q: Tensor, cache: Tensor, lengths: list[int]) -> bool:
         _, size, kv_heads, head = cache.shape
         has_sizes = size % 32 == 0 and size <= 512 and head % 32 == 0 and 0 < max(lengths, default=0) <= LONGEST_DECODE
-        has_batch = infer_takes_pages(cache, lengths) and self.infer_takes(q, kv_heads, packed=False)
+        has_batch = self.infer_takes_pages(cache, lengths) and self.infer_takes(q, kv_heads, packed=False)
         return cache.dtype == torch.int8 and has_sizes and has_batch
 
     def paged_attention(
@@ -64,6 +70,8 @@ class NpuPaged(NpuAttention):
         is_scaled = k_scale is not None or v_scale is not None
 
         def infer(query: Tensor, causal: bool, **options: Any) -> Tensor:
+            if cu_seqlens_q is None and k_cache.numel() >= 2**31:
+                raise Unsupported(f"{INFER} documents decode only over caches under 2^31 elements")
             k, v = (dense_cache(INFER, cache).flatten(2) for cache in (k_cache, v_cache))
             # With a block table, the lengths of the keys are not totals.
             pages = {"block_table": block_table.contiguous(), "block_size": size, "actual_seq_lengths_kv": lengths}
@@ -73,14 +81,17 @@ class NpuPaged(NpuAttention):
             has_heads = self.infer_takes(q, kv_heads, packed=True)
         else:
             has_heads = self.infer_takes_options(q, kv_heads, head, sinks) and (size <= 512 or head == 128)
-        if not is_scaled and has_heads and infer_takes_pages(k_cache, lengths):
-            return infer(q, True, input_layout="TND", actual_seq_lengths=query_ends(q, cu_seqlens_q))
+        ends = query_ends(q, cu_seqlens_q)
+        has_keys = self.infer_takes_padding or not lacks_keys([0, *ends], lengths)
+        if not is_scaled and has_heads and has_keys and self.infer_takes_pages(k_cache, lengths):
+            return infer(q, True, input_layout="TND", actual_seq_lengths=ends)
         if is_scaled and is_decode and window is None and self._decodes_int8(q, k_cache, lengths):
             # The engine's scales are per channel, in the model's dtype.
             keys, values = (q.new_full((1, kv_heads, 1, head), factor or 1.0) for factor in (k_scale, v_scale))
             scales = {"key_antiquant_scale": keys, "value_antiquant_scale": values}
             return infer(q[:, :, None], False, input_layout="BNSD", **scales)[:, :, 0]
-        if is_decode and not is_scaled and window is None and self.is_a2_or_later and q.dtype in HALF and q.numel():
+        has_atb = self.is_a2_or_later and q.dtype in HALF and q.numel() and atb_takes_pages(k_cache)
+        if is_decode and not is_scaled and window is None and has_atb:
             out = q.new_empty(q.shape)
             self.fused(
                 "_npu_paged_attention",

@@ -29,8 +29,12 @@ ROUTES = {
     "clamp, sigmoid, mul": ["swiglu/options/dtype=bfloat16,limit=7.0,alpha=1.702,beta=1.0,interleaved=true"],
     "npu_rms_norm": ["norm/range/dtype=float16,width=128,offset=0.0,weight=float32"],
     "npu_gemma_rms_norm": ["norm/range/dtype=float16,width=128,offset=1.0"],
-    "npu_add_rms_norm": ["norm/add/dtype=float16,offset=0.0,weight=same*", "norm/add/dtype=*,offset=1.0,weight=same*"],
-    "npu_mrope": ["rope/values/dtype=bfloat16,sections=16+24+24"],
+    "npu_add_rms_norm": ["norm/add/dtype=float16,recipe=dominant", "norm/add/dtype=*,offset=1.0,weight=same*"],
+    "npu_mrope": [
+        "rope/values/dtype=bfloat16,sections=16+24+24",
+        "rope/view/*argument=x,layout=columns*",
+        "rope/view/*argument=positions,layout=steps*",
+    ],
     "index_select, mul, cat": ["rope/values/*sections_interleaved=true*"],
     "npu_dynamic_quant": [
         "matmul/quantize/dtype=bfloat16,to=int8,group=none,power_of_two=false,recipe=wide",
@@ -42,6 +46,8 @@ ROUTES = {
         "attention/families/*op=varlen_attention,keys=40,lse=true,heads=16+16,head=192,value=128",
         "attention/paged_features/dtype=bfloat16,batch=idle,window=40,head=64",
         "attention/paged_features/dtype=bfloat16,batch=decode,cache=int8",
+        "attention/heads/dtype=bfloat16,op=varlen_attention,head=192,recipe=owned",
+        "attention/heads/dtype=bfloat16,op=paged_attention,head=192,recipe=owned",
         "attention/features_hidden/dtype=float16,op=paged_attention,window=17",
     ],
     INFER_V2: [
@@ -52,6 +58,10 @@ ROUTES = {
     ],
     UNFUSED: ["attention/far_sinks/dtype=bfloat16,op=attention", "attention/far_sinks/*lse=true"],
     "gather, matmul and softmax, one call per length": ["latent/attention/dtype=bfloat16,batch=ragged,chosen=128"],
+    "gather, one call per length": [
+        "attention/heads/dtype=bfloat16,op=paged_attention,head=160,recipe=owned",
+        "attention/packed_empty/dtype=float32,batch=no-keys,causal=true",
+    ],
     "npu_attention_update": ["attention/merge/dtype=float16,recipe=apart,tokens=19"],
     "npu_scatter_pa_kv_cache": ["attention/scaled_write/dtype=bfloat16,cache=int8,saturating=true"],
     "npu_moe_gating_top_k": [
@@ -128,3 +138,13 @@ def test_sinks_are_not_rounded_for_the_kernel():
     device, call = Local(acquired), inputs.packed(Draw(0, ""), torch.bfloat16, causal=True, sinks=True)
     judge(device, call.given(sinks=call["sinks"] + 0.01))
     assert UNFUSED in device.backend.raw.kernels_run
+
+
+@newest_only
+def test_decode_over_a_cache_past_int32_is_declined():
+    npu = acquired()
+    q, block = (npu.to_device(torch.zeros(shape).half()) for shape in [(1, 2, 128), (1, 128, 1, 128)])
+    table, lengths = (npu.to_device(torch.ones(shape).int()) for shape in [(1, 1), (1,)])
+    cache = block.expand(2**17, -1, -1, -1)
+    with pytest.raises(Unsupported, match=r"decode only over caches under 2\^31"):
+        npu.paged_attention(q, cache, cache, table, lengths, scale=1.0)

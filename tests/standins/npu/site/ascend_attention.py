@@ -107,6 +107,10 @@ def fusion_attention(a):
         leading = [(len(a.query), a.head_num), (len(a.query), 1), (1, 1)] if a.input_layout == "BNSD" else []
         need(mask.shape[-2:] == square and mask.shape[:-2] in [(), *leading], "the mask is BNSS, B1SS, 11SS or SS")
         need(a.inner_precise == 2 or not mask.bool().all(-1).any(), "a hidden row needs inner_precise=2")
+    if a.input_layout == "TND" and mask is not None and a.sparse_mode >= 3:
+        # A band passes over sequences with no key.
+        judged = [(q, k) for q, k, _ in sequences if a.sparse_mode == 3 or k.shape[1]]
+        need(all(q.shape[1] <= k.shape[1] for q, k in judged), "no sequence has more queries than keys")
     need(a.key.shape == a.value.shape, "only equal head sizes are stood in for")
     out, _ = attend(a.query, sequences, a.scale, sparse(mask, a.sparse_mode, a.pre_tockens, a.next_tockens))
     return out, torch.empty(0), torch.empty(0), torch.empty(0), 0, 0, 0
@@ -138,8 +142,12 @@ def join_rope(a, kv_heads):
 
 def paged_sequences(a, kv_heads):
     lengths = a.actual_seq_lengths_kv
+    need(len(a.query) != len(lengths) or a.key.numel() < 2**31, "in decode, a cache's size fits int32")
     need(a.query.shape[1] == a.num_heads, "the query does not fit its layout")
     need(a.block_size % 16 == 0 and a.block_size <= 1024, "block_size is a multiple of 16, up to 1024")
+    if TOOLKIT < (8, 5) and a.key.dtype != torch.int8:
+        sizes = (16, 128) if a.query_rope is not None else (128, 512, 1024)
+        need(a.block_size in sizes, f"block_size is one of {sizes}")
     need(sum(-(-length // a.block_size) for length in lengths) <= len(a.key), "the batch outnumbers the blocks")
     caches = [t.transpose(1, 2) if t.dim() == 4 else t.unflatten(2, (kv_heads, -1)) for t in (a.key, a.value)]
     need(caches[0].shape[1:] == (a.block_size, kv_heads, a.query.shape[-1]), "a cache is BnBsH or BnNBsD")
@@ -183,8 +191,14 @@ def infer_attention(a, sinks=None):
         return torch.empty_like(a.query), torch.zeros(1)
     if a.input_layout == "TND" and not has_rope:
         check_packed_sizes(size, value_size)
+        if value_size == 192 and TOOLKIT < (9, 1):
+            is_plain = a.num_heads == kv_heads and a.block_table is None and mode != 4
+            need(is_plain, "values of 192 take no grouped heads, pages or band")
     if a.input_layout == "BNSD":
         need(size == value_size, "key and value must match")
+        need(len(a.query) <= 65536, "B is at most 65536")
+        if a.query.shape[2] == 1 and a.block_table is None:
+            need(a.key.shape[2] <= 262144, "a lone query has up to 262144 keys")
         if a.query.shape[2] == 1 and not has_rope:
             mode = 1  # A lone query is served by the decode kernel, which has no sparse modes.
     if sinks is not None:
@@ -198,7 +212,9 @@ def infer_attention(a, sinks=None):
         need(a.key.shape[1] == kv_heads, "num_key_value_heads does not match the key")
         sequences = unpack(a, a.num_heads, a.actual_seq_lengths, a.actual_seq_lengths_kv, 4096)
     else:
-        sequences = paged_sequences(a, kv_heads)
+        sequences = list(paged_sequences(a, kv_heads))
+    if a.input_layout == "TND" and mode == 3 and size != 512 and TOOLKIT < (9, 1):
+        need(all(q.shape[1] <= k.shape[1] for q, k, _ in sequences), "no sequence has more queries than keys")
     if is_int8:
         sequences = dequantized(a, kv_heads, sequences)
     out, lse = attend(a.query, sequences, a.scale, sparse(mask, mode, a.pre_tokens, a.next_tokens), sinks)
@@ -232,6 +248,13 @@ def paged_attention(a):
     contiguous(a.key_cache, a.value_cache, a.out)
     need((a.query.shape[1], a.key_cache.shape[2]) == (a.num_heads, a.num_kv_heads), "head counts do not match")
     need(a.context_lens.dtype == torch.int32 and len(a.query), "context_lens is int32, and not empty")
+    block, size = a.key_cache.shape[1], a.query.shape[2]
+    if size > 256:
+        need(size <= 576 and block <= 128, "D is at most 576, and past 256 a block holds at most 128")
+    elif size == 256 and block >= 128:
+        need(block % 128 == 0, "with D of 256, a large block is a multiple of 128")
+    else:
+        need(size * block <= 16384, "D x block_size is at most 16384")
     rows = [slice(row, row + 1) for row in range(len(a.query))]
     sequences = from_pages(a.query, rows, a.key_cache, a.value_cache, a.block_table, a.context_lens.tolist())
     a.out.copy_(attend(a.query, sequences, a.scale_value, sparse(None, 0, 0, 0))[0])
