@@ -85,7 +85,7 @@ class CpuBackend(Backend):
         if a.dtype != torch.int8 or block or torch.__version__ < "2.4":
             return super().scaled_matmul(a, b, scale_a, scale_b, out_dtype=out_dtype, block=block)
         self.ran("_int_mm, mul", fused=False)
-        if a.shape[1] == 1 or 0 in (*a.stride(), *b.stride()):
+        if a.shape[1] == 1 or any(t.stride() == (1, 1) or 0 in t.stride() for t in (a, b)):
             # `_int_mm` goes by strides that say nothing of where a row ends (docs/findings.md).
             a, b = (t.new_empty(t.shape).copy_(t) for t in (a, b))
         return (torch._int_mm(a, b) * scale_a * scale_b).to(out_dtype)

@@ -43,6 +43,7 @@ class Specimen:
     area: str
     base: str = "cpu"
     report: str = ""  #: The link to the public bug report that it imitates.
+    out_of_reach: str = ""  #: What its trigger needs that no default case can afford. It counts as missed.
 
     @property
     def is_fault(self) -> bool:

@@ -1,4 +1,4 @@
-"""Calling a kernel on a few rows that lie as far apart as those of a tensor past 2^31 elements."""
+"""Calling a kernel on a few rows that lie as far apart as those of a tensor of over 4 GiB."""
 
 from typing import TYPE_CHECKING
 
@@ -8,18 +8,21 @@ from conformance.device.watched import Watched
 if TYPE_CHECKING:
     from conformance.ops.declaration import Call
 
-#: With these, the last two rows start past 2^31 elements.
-ROWS, STRIDE = 35, 65_075_264
+#: In bytes: the last row starts just past this. That is 2^31 elements of 16 bits, and 2^32 of 8.
+SPAN = 1 << 32
+PAGE = 4096
 
 
-def exercise(backend: Watched, call: "Call") -> Outcome:
-    """The rows of the first argument are cut from reserved memory, of which only they are touched."""
+def exercise(argument: str, backend: Watched, call: "Call") -> Outcome:
+    """The rows of one argument are cut from reserved memory, of which only they are touched."""
     kernel = PlacedCall(backend, call)
-    rows = kernel.on_device[call.op.first]
-    buffer = backend.reserve_tensor((len(rows), STRIDE), rows.dtype)
-    spread = buffer[:, : rows[0].numel()].view(rows.shape)
+    rows = kernel.on_device[argument]
+    gaps = len(rows) - 1
+    stride = (SPAN // (gaps * PAGE) + 1) * PAGE // rows.element_size()
+    buffer = backend.reserve_tensor([gaps * stride + rows[0].numel()], rows.dtype)
+    spread = buffer.as_strided(rows.shape, (stride, *rows.stride()[1:]))
     # Row by row, since the device's own indexing is in doubt at this size.
     for number in range(len(rows)):
         spread[number].copy_(rows[number])
-    kernel.on_device = kernel.on_device.given(**{call.op.first: spread})
+    kernel.on_device = kernel.on_device.given(**{argument: spread})
     return Outcome([kernel.read(kernel.launch())], kernel.changed())

@@ -40,8 +40,18 @@ def frame(layout: str, shape: tuple[int, ...], item: int) -> tuple[tuple[int, ..
             return (*outer[:-1], width, outer[-1]), lambda b: b.transpose(-1, -2)
         case "permuted":
             return (*outer[:-2], outer[-1], outer[-2], width), lambda b: b.transpose(-2, -3)
+        case "transposed-rows":
+            buffer, view = frame("rows", (*outer[:-1], width, outer[-1]), item)
+            return buffer, lambda b: view(b).transpose(-1, -2)
+        case "lone-axes":
+            # torch leaves any stride on an axis of size 1, and still calls the tensor contiguous.
+            usual = torch.empty(shape, device="meta").stride()
+            strides = [1 if size == 1 else stride for size, stride in zip(shape, usual, strict=True)]
+            return shape, lambda b: b.as_strided(shape, strides)
         case "expanded":
             return (1, *shape[1:]), lambda b: b.expand(shape)
+        case "expanded-heads":
+            return (shape[0], 1, *shape[2:]), lambda b: b.expand(shape)
     raise ValueError(layout)
 
 
@@ -50,6 +60,8 @@ def framed(t: Tensor, layout: str) -> tuple[Tensor, View]:
     shape, view = frame(layout, tuple(t.shape), t.element_size())
     if layout == "expanded":
         return t[:1], view
+    if layout == "expanded-heads":
+        return t[:, :1], view
     buffer = poison(shape, t.dtype)
     bits(view(buffer)).copy_(bits(t))
     return buffer, view

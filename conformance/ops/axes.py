@@ -104,6 +104,13 @@ def with_nan_row(call: Call, row: int = 1) -> Call:
     return call.given(**changes)
 
 
+def with_null_block(call: Call) -> Call:
+    """A paged call whose caches start with one more block, of NaN. Engines keep block 0 for padding to write to."""
+    caches = {name: call[name] for name in call.tensors if name.endswith("cache")}
+    longer = {name: torch.cat([torch.full_like(t[:1], math.nan), t]) for name, t in caches.items()}
+    return call.given(**longer, block_table=call["block_table"] + 1)
+
+
 def only_used(call: Call, name: str, indices: Indices) -> Iterator[Call]:
     """The call with only what an argument points at, renumbered."""
     axis, _, inner = indices.into.partition("*")

@@ -227,6 +227,8 @@ class Call:
         call = replace(self, layouts=self.layouts | dict.fromkeys(names, layout))
         if layout == "expanded":
             call = call.given(**{name: self[name][:1].expand_as(self[name]) for name in names})
+        elif layout == "expanded-heads":
+            call = call.given(**{name: self[name][:, :1].expand_as(self[name]) for name in names})
         return call
 
     def without_views(self) -> "Call":

@@ -1,5 +1,6 @@
 """Attention: what the dense, packed and paged forms have in common."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -48,3 +49,23 @@ def test_range(device: Device, draw: Draw, op: str, dtype: torch.dtype, recipe: 
 @cases(grid(dtype=[BF16, FP32], op=FORMS, recipe=["extreme-q", "extreme-k"]), reach="hardening")
 def test_extremes(device: Device, draw: Draw, op: str, dtype: torch.dtype, recipe: str) -> None:
     judge(device, inputs.single(draw, op, dtype, recipe, 256), "range.float32")
+
+
+@rule("layout.aligned")
+@cases(grid(dtype=BF16, op=FORMS, head=[64, 256, 512], queries=[1, 9], argument="all", layout="rows"))
+@cases(grid(dtype=BF16, op=FORMS, queries=[1, 9], argument="all", layout="lone-axes"))
+def test_head_view(
+    device: Device, draw: Draw, op: str, dtype: torch.dtype, argument: str, layout: str, **shape: Any
+) -> None:
+    """Each head size, and a single KV head, has kernels of its own, which may take strides otherwise."""
+    call = inputs.chunk(draw, op, dtype, "owned", 70, heads=(4, 1), **shape)
+    judge(device, call.viewing(argument, layout), "layout.aligned")
+
+
+@rule("precision.bound")
+@cases(grid(dtype=BF16, op=FORMS[1:], group=[3, 5, 7]))
+def test_ragged_groups(device: Device, draw: Draw, op: str, dtype: torch.dtype, group: int) -> None:
+    """A tile of heads and queries ends inside a query: here at every offset in a tile of keys, and at a split."""
+    make = inputs.paged if op == "paged_attention" else partial(inputs.packed, causal=True)
+    queries, keys = [45] * 64 + [200], [*range(45, 45 + 64), 1100]
+    judge(device, make(draw, dtype, keys=keys, queries=queries, heads=(group, 1), head=64))

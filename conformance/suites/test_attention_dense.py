@@ -112,3 +112,11 @@ def test_dense_options(device: Device, draw: Draw, dtype: torch.dtype, queries: 
 @cases(grid(dtype=BF16, keys=2048, queries=128, heads=(8, 2), causal=True))
 def test_speed_dense(device: Device, draw: Draw, dtype: torch.dtype, **shape: Any) -> None:
     judge_speed(device, inputs.dense(draw, dtype, "normal", **shape))
+
+
+@rule("layout.aligned", "attention")
+@cases(grid(dtype=BF16, keys=[33, 64, 129], mask=[None, "bqk"]))
+def test_dense_repeated_heads(device: Device, draw: Draw, dtype: torch.dtype, **shape: Any) -> None:
+    """Code that knows no groups expands a single KV head over the query heads."""
+    call = inputs.dense(draw, dtype, batch=2, heads=(4, 4), queries=9, **shape)
+    judge(device, call.viewing("k", "expanded-heads").viewing("v", "expanded-heads"), "layout.aligned")

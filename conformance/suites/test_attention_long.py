@@ -19,6 +19,8 @@ from conformance.suites.test_attention import FORMS
 #: Just past the lengths at which kernels start to split, and past the range of a 16-bit index.
 LONG, LONGER, LONGEST = 8300, KEYS + 300, 131072 + 300
 MILLION = 1 << 20
+#: Just under the lengths whose scores fill shared memory, where a kernel's other uses of it tip the balance.
+NEARLY_FULL = [full - 32 for full in (4096, 8192, 12288, 16384)]
 BLOCK_SIZES = [16, 32, 64, 128, 256]
 #: Small enough to bend the calm scores of `regions`.
 CAP = 0.5
@@ -40,6 +42,7 @@ PAGED = "paged_attention"
 @cases(grid(dtype=BF16, op=PAGED, keys=LONGER, queries=[1, 3], cache=[torch.int8, E4M3], head=64))
 @cases(grid(dtype=BF16, op=PAGED, keys=LONG, queries=1, cache=[E5M2, FNUZ], sinks=True))
 @cases(grid(dtype=BF16, op=PAGED, keys=LONGER, queries=3, block=[16, 256], head=64))
+@cases(grid(dtype=BF16, op=PAGED, keys=NEARLY_FULL, queries=1, head=64))
 @cases(grid(dtype=BF16, op=FORMS, keys=MILLION, queries=1, head=64), depth="full")
 def test_long(device: Device, draw: Draw, op: str, dtype: torch.dtype, **shape: Any) -> None:
     judge(device, inputs.chunk(draw, op, dtype, "regions", heads=(4, 1), **shape))
@@ -71,3 +74,11 @@ def test_far_window(device: Device, draw: Draw, dtype: torch.dtype, **shape: Any
 @cases(grid(dtype=BF16, op=FORMS, queries=8200, keys=LONGER, head=128, sinks=[False, True]), depth="full")
 def test_long_chunk(device: Device, draw: Draw, op: str, dtype: torch.dtype, head: int = 64, **shape: Any) -> None:
     judge(device, inputs.chunk(draw, op, dtype, "regions", heads=(1, 1), head=head, **shape))
+
+
+@rule("precision.bound", PAGED)
+@cases(grid(dtype=BF16, head=[128, 256, 512], drafts=[2, 6]))
+def test_long_drafts(device: Device, draw: Draw, dtype: torch.dtype, head: int, drafts: int) -> None:
+    """The parts of split keys must find their rows in a batch of several requests."""
+    keys = [1100, 70, 2100]
+    judge(device, inputs.paged(draw, dtype, "regions", keys, (4, 1), head, queries=[drafts] * len(keys)))

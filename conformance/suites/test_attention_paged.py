@@ -8,6 +8,7 @@ import markers
 from conformance.harness.catalogue import cases, rule
 from conformance.harness.device import Device
 from conformance.ops.attention import cache, inputs
+from conformance.ops.axes import with_null_block
 from conformance.ops.judge import REPEATS, judge, judge_speed
 from conformance.oracle.draw import Draw
 from conformance.oracle.grids import BF16, FLOATS, FP16, FP32, edges, grid, pairwise
@@ -103,3 +104,9 @@ def test_cache_write(device: Device, draw: Draw, dtype: torch.dtype, **shape: An
 def test_cache_write_history(device: Device, draw: Draw, dtype: torch.dtype) -> None:
     """A decode: many small writes of one shape, each of which must leave the earlier ones alone."""
     judge(device, cache.write(draw, dtype, 2 * REPEATS, kv_heads=1), "effects.history", cache.write_in_pairs)
+
+
+@rule("edges.nan-slots", "paged_attention")
+@cases(grid(dtype=BF16, window=[None, 50], queries=[None, (3, 1, 20)]))
+def test_paged_freed_slots(device: Device, draw: Draw, dtype: torch.dtype, **shape: Any) -> None:
+    judge(device, with_null_block(inputs.paged(draw, dtype, stale="nan", block=16, **shape)), "edges.nan-slots")

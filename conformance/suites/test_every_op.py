@@ -88,6 +88,12 @@ def each_view_of_an_option(op: Op) -> Iterator[Row]:
             yield from views_of(op, name, row)
 
 
+def each_view_of_few_rows(op: Op) -> Iterator[Row]:
+    for rows in (1, 2):
+        yield op.dtypes[0] | {"rows": rows, "argument": op.first, "layout": "steps"}
+    yield op.dtypes[0] | {"rows": 1, "argument": all_tensors(op), "layout": "lone-axes"}
+
+
 def each_unaligned(op: Op) -> Iterator[Row]:
     for row in op.dtypes:
         yield from grid(**row, argument=all_tensors(op), layout=UNALIGNED)
@@ -101,6 +107,14 @@ def make(op: str, draw: Draw, sample: Sample | None = None, **sizes: Any) -> Cal
 @derived(each_view, each_view_of_an_option)
 def test_view(device: Device, draw: Draw, op: str, argument: str, layout: str, **row: Any) -> None:
     judge(device, make(op, draw, **row).viewing(argument, layout), layout_rule(layout))
+
+
+@rule("layout.aligned")
+@derived(each_view_of_few_rows)
+def test_few_rows(device: Device, draw: Draw, op: str, rows: int, argument: str, layout: str, **row: Any) -> None:
+    """A decode step gets kernels of its own, and `contiguous` leaves the strides of a single row as they are."""
+    call = make(op, draw, **row)
+    judge(device, axes.cut(call, axes.batch_axis(call), 0, rows).viewing(argument, layout), "layout.aligned")
 
 
 @rule("layout.any")

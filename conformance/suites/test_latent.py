@@ -7,6 +7,7 @@ import torch
 import markers
 from conformance.harness.catalogue import cases, rule
 from conformance.harness.device import Device
+from conformance.ops.axes import with_null_block
 from conformance.ops.declaration import Call
 from conformance.ops.judge import judge, judge_speed
 from conformance.ops.latent import inputs
@@ -32,6 +33,7 @@ BATCHES: dict[str, tuple[list[int], list[int] | None]] = {
     "mixed": ([70, 1, 129, 20], [5, 1, 2, 20]),
     "prefill": ([131, 300], [131, 67]),
     "many-drafts": ([2 + 7 * n % 5 for n in range(257)], [2] * 257),
+    "many-queries": ([257] * 256, [257] * 256),
     "long-drafts": ([8322, 9], [4, 2]),
     "long-chunk": ([4200], [70]),
     "packed-gaps": ([70, 0, 0, 9, 129, 0], [2, 0, 2, 0, 3, 1]),
@@ -43,6 +45,9 @@ COMBINED = pairwise(
     chosen=[None, 100, 128],
     heads=[2, 5, 16],
 )
+#: The bytes of a cache of just over 2^32 elements.
+PAST_32_BITS = 117000 * 64 * V3[0] * BF16.itemsize
+LARGE = markers.memory(markers.GiB)
 BOTH_FORMS = ["ragged", "mixed"]
 
 
@@ -56,6 +61,7 @@ def make(draw: Draw, dtype: torch.dtype, batch: str, **shape: Any) -> Call:
 @cases({"dtype": BF16} | row for row in COMBINED)
 @cases(grid(dtype=BF16, batch="edges"))
 @cases(grid(dtype=BF16, batch="many", heads=1, block=16, head=SMALL_4))
+@cases(grid(dtype=BF16, batch="many-queries", recipe="terms", heads=1, head=SMALL_4, chosen=4, padding="end"), LARGE)
 @cases(grid(dtype=BF16, batch="shared", prefix=2))
 @cases(grid(dtype=BF16, batch="prefill", chosen=[None, 64], padding="end", heads=2))
 @cases(grid(dtype=BF16, batch="few-keys", recipe="terms", heads=[1, 8, 12, 24, 32, 48, 64, 96, 128]))
@@ -68,7 +74,7 @@ def test_attention(device: Device, draw: Draw, dtype: torch.dtype, batch: str, *
 
 
 @rule("precision.bound", "latent_attention")
-@cases(grid(dtype=BF16, batch="longest", heads=40), markers.memory(markers.GiB))
+@cases(grid(dtype=BF16, batch="longest", heads=40), LARGE)
 @cases(grid(dtype=BF16, batch="long", heads=128))
 @cases(grid(dtype=BF16, batch="long", heads=8, head=V4, block=[16, 256]))
 @cases(grid(dtype=BF16, batch="long-drafts", heads=16, chosen=[None, 2048]))
@@ -90,6 +96,7 @@ def test_far_positions(device: Device, draw: Draw, dtype: torch.dtype, length: i
 @rule("precision.bound", "latent_attention")
 @cases(grid(dtype=BF16, batch=BOTH_FORMS, chosen=[None, 128], blocks=70000), markers.reserves(5 * markers.GiB))
 @cases(grid(dtype=BF16, batch="ragged", head=V4, block=16, blocks=300000), markers.reserves(5 * markers.GiB))
+@cases(grid(dtype=BF16, batch="ragged", chosen=[None, 128], blocks=117000), markers.reserves(PAST_32_BITS))
 def test_large_cache(device: Device, draw: Draw, dtype: torch.dtype, batch: str, **shape: Any) -> None:
     judge(device, make(draw, dtype, batch, **shape))
 
@@ -130,7 +137,7 @@ def test_hidden(device: Device, draw: Draw, dtype: torch.dtype, batch: str, **sh
 @rule("edges.nan-slots", "latent_attention")
 @cases(grid(dtype=BF16, batch=BOTH_FORMS, chosen=[None, 128]))
 def test_nan_slots(device: Device, draw: Draw, dtype: torch.dtype, batch: str, **shape: Any) -> None:
-    judge(device, make(draw, dtype, batch, stale="nan", **shape), "edges.nan-slots")
+    judge(device, with_null_block(make(draw, dtype, batch, stale="nan", **shape)), "edges.nan-slots")
 
 
 @rule("edges.empty", "latent_attention")

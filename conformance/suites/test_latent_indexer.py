@@ -8,6 +8,7 @@ import torch
 import markers
 from conformance.harness.catalogue import cases, rule
 from conformance.harness.device import Device
+from conformance.ops.axes import with_null_block
 from conformance.ops.judge import judge
 from conformance.ops.latent import inputs
 from conformance.oracle.draw import Draw
@@ -59,7 +60,7 @@ def test_indexer_extremes(device: Device, draw: Draw, dtype: torch.dtype) -> Non
 @rule("edges.nan-slots", "index_scores")
 @cases(grid(dtype=BF16))
 def test_indexer_nan_slots(device: Device, draw: Draw, dtype: torch.dtype) -> None:
-    judge(device, inputs.indexer(draw, dtype, stale=math.nan), "edges.nan-slots")
+    judge(device, with_null_block(inputs.indexer(draw, dtype, stale=math.nan)), "edges.nan-slots")
 
 
 @rule("edges.empty", "index_scores")

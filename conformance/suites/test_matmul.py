@@ -139,10 +139,10 @@ def test_blocks(device: Device, draw: Draw, dtype: torch.dtype, **shape: Any) ->
 
 @rule("layout.aligned", "scaled_matmul")
 @cases(grid(dtype=COMMON, out=BF16, m=5, argument="scale_a", layout=["transposed", "rows"]))
-def test_block_scales_view(
-    device: Device, draw: Draw, dtype: torch.dtype, argument: str, layout: str, **shape: Any
-) -> None:
-    """Engines keep the scales of the activations column-major, or padded."""
+@cases(grid(dtype=COMMON, out=BF16, m=5, argument="a", layout="rows"))
+@cases(grid(dtype=COMMON, out=BF16, m=5, argument="b", layout="transposed-rows"), reach="serving")
+def test_blocks_view(device: Device, draw: Draw, dtype: torch.dtype, argument: str, layout: str, **shape: Any) -> None:
+    """Engines keep the scales of the activations column-major or padded, and pad the rows of a weight."""
     call = inputs.scaled(draw, dtype, "positive", k=384, n=256, block=128, **shape)
     judge(device, call.viewing(argument, layout), "layout.aligned")
 

@@ -63,6 +63,8 @@ LONG_AND_WIDE = {"dtype": BF16, "tokens": 32771, "experts": 64, "top_k": 8, "hid
 @cases(grid(dtype=BF16, scheme=["fp8", "fp8-blocks"], recipe=["owned", "codes"], fp8=torch.float8_e4m3fnuz, hidden=256))
 @quantized(grid(dtype=BF16, scheme=SCHEMES, recipe="uneven", hidden=384, width=256, terms=3))
 @quantized(grid(dtype=BF16, scheme=["float", *SCHEMES], recipe="positive", tokens=2))
+@quantized(grid(dtype=BF16, scheme=FORMATS, tokens=1, hidden=1024))
+@quantized(grid(dtype=BF16, scheme=["int4", "mxfp4", "nvfp4"], group=32, hidden=[96, 320], width=160))
 @quantized(COMBINED)
 def test_experts(device: Device, draw: Draw, dtype: torch.dtype, **shape: Any) -> None:
     judge(device, inputs.experts(draw, dtype, **shape))
@@ -114,6 +116,15 @@ def test_experts_past_32_bits(device: Device, draw: Draw, dtype: torch.dtype, **
 @quantized(grid(dtype=NARROW, recipe="large", scheme=FORMATS[1:]))
 def test_experts_range(device: Device, draw: Draw, dtype: torch.dtype, **shape: Any) -> None:
     judge(device, inputs.experts(draw, dtype, **shape), "range.serving")
+
+
+@rule("range.serving", "experts")
+@quantized(grid(dtype=BF16, scheme=["int8", "fp8", "fp8-blocks"]))
+def test_dead_expert(device: Device, draw: Draw, dtype: torch.dtype, **shape: Any) -> None:
+    """Checkpoints have experts whose weights have all decayed to nearly nothing, and so have their scales."""
+    call = inputs.experts(draw, dtype, **shape)
+    call["s_in"][0] *= 2.0**-70
+    judge(device, call, "range.serving")
 
 
 @rule("range.float32", "experts")

@@ -66,6 +66,7 @@ def test_route(device: Device, draw: Draw, dtype: torch.dtype, **shape: Any) -> 
 @cases(grid(dtype=BF16, recipe=["high", "low", "large"], scoring=SCORINGS, renormalize=[False, True]))
 @cases(grid(dtype=FLOATS, recipe=["high", "low", "large"], scoring=SCORINGS[::2], bias="small"))
 @cases(grid(dtype=BF16, recipe="vanishing", scoring=SCORINGS, renormalize=True))
+@cases(grid(dtype=BF16, recipe="vanishing", scoring=SCORINGS[1:], renormalize=True, bias="small"))
 def test_route_range(device: Device, draw: Draw, dtype: torch.dtype, **shape: Any) -> None:
     judge(device, inputs.route(draw, dtype, **shape), "range.serving")
 

@@ -69,6 +69,7 @@ def test_conv_float32_weight(device: Device, draw: Draw, **row: Any) -> None:
 @cases(grid(dtype=BF16, key=16, value=16, heads=[(8, 64), (96, 96)], lengths=[STEP, (1, 1)]))
 @cases(grid(dtype=BF16, heads=(1, 1), lengths=(1,), times=1027, padding="end"))
 @cases(grid(dtype=BF16, key=8, value=8, heads=(1, 8), lengths=(8,), times=1025))
+@cases(grid(dtype=BF16, key=8, value=8, heads=(1, 64), lengths=(1,), times=1025))
 @cases(grid(dtype=BF16, key=128, value=128, heads=(1, 1), lengths=(1,), times=33))
 @cases(grid(dtype=BF16, heads=(1, 1), lengths=(KEYS + 1,)))
 @cases(grid(dtype=BF16, key=128, value=128, heads=(1, 1), lengths=(1025, 1, 300)))

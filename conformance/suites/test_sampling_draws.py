@@ -58,6 +58,7 @@ def judge_draws(
 @cases(grid(filters="none", vocabulary=7, rows=131072 + 5))
 @cases(grid(filters=["none", "usual"], vocabulary=[1025, 4099], rows=1025, calls=2))
 @cases(grid(filters=["none", "usual"], vocabulary=[50257, VOCABULARY], rows=33, calls=6))
+@cases(grid(filters="k-256", vocabulary=65536, rows=1, calls=REPEATS))
 @cases(grid(filters="large-k", vocabulary=32000, rows=48))
 @cases(grid(filters="wide-p", vocabulary=8200, rows=96))
 @cases(grid(filters=["huge-k", "k-off", "wide-p"], recipe="ties", vocabulary=QWEN, rows=8, calls=7))

@@ -114,6 +114,7 @@ def any_bits(draw: Draw, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
 @cases(grid(dtype=[BF16, FP16, FP32, torch.int8], shape=(6, 10, 24), side=SIDES, layout=["transposed", "rows"]))
 @cases(grid(dtype=BF16, shape=(4, 6, 10, 24), side=SIDES, layout=["permuted", "columns", "steps"]))
 @cases(grid(dtype=BF16, shape=(24, 24), side=SIDES, layout=["transposed", "offset", "unaligned", "expanded"]))
+@cases(grid(dtype=BF16, shape=(24, 24), side="device-detached", layout=["transposed", "rows"]))
 @cases(grid(dtype=BF16, shape=(16387, 8193)), markers.memory(markers.GiB))
 @cases(grid(dtype=torch.int8, shape=(65537, 65537)), markers.memory(17 * markers.GiB), depth="full")
 def test_copy(

@@ -33,6 +33,7 @@ class Result:
     kind: str
     is_fault: bool
     report: str
+    out_of_reach: str
     cases: int = 0
     seconds: float = 0.0
     caught_by: str = ""
@@ -65,7 +66,8 @@ def summary(results: list[Result]) -> str:
         lines += table("public bugs", reported, lambda r: r.area)
         lines += [f"{'caught' if result.right else 'MISSED'} {result.report} {result.name}" for result in reported]
     for result in (result for result in results if not result.right):
-        lines.append(f"{'MISSED' if result.is_fault else 'FALSE ALARM'} {result.name}, after {result.cases} cases")
+        why = f"because {result.out_of_reach}" if result.out_of_reach else f"after {result.cases} cases"
+        lines.append(f"{'MISSED' if result.is_fault else 'FALSE ALARM'} {result.name}, {why}")
         lines += [f"    {remark}" for remark in result.remarks[:3]]
     return "\n".join(lines).rstrip()
 
@@ -139,4 +141,4 @@ def examine_all(args: argparse.Namespace, submit: Any, workers: int) -> Exit:
         CATCHES.write_text(
             "".join(f"{name}\t{catches[name]}\n" for name in sorted(catches.keys() & specimens().keys()))
         )
-    return Exit.OK if all(result.right for result in results) else Exit.FAILED
+    return Exit.OK if all(result.right or result.out_of_reach for result in results) else Exit.FAILED

@@ -85,7 +85,9 @@ class Examiner:
 
     def examine(self, name: str, controls: list[Control]) -> Result:
         specimen, start = specimens()[name], time.monotonic()
-        result = Result(name, specimen.area, specimen.kind, specimen.is_fault, specimen.report)
+        result = Result(name, specimen.area, specimen.kind, specimen.is_fault, specimen.report, specimen.out_of_reach)
+        if specimen.out_of_reach:
+            return result
         installation = self.planted(specimen)
         acceptable = {"passed", "unsupported"}
         if specimen.deserves == "passed-or-degraded":

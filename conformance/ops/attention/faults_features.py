@@ -72,6 +72,13 @@ altering("k_scale_for_both", "dropped", PAGED, "k_scale", lambda o: {"v_scale": 
 altering("k_scale_ignored", "dropped", PAGED, "k_scale", lambda o: {"k_scale": 1.0})
 
 
+@fault(PAGED, "precision", "degraded")
+def sinks_in_bfloat16(plain: Replacement, *args: Tensor, **kwargs: Any) -> Any:
+    if "sinks" in kwargs:
+        kwargs["sinks"] = kwargs["sinks"].bfloat16().float()
+    return plain(*args, **kwargs)
+
+
 def capped_sinks(o: Options) -> Options:
     return {"sinks": o["softcap"] * (o["sinks"] / o["softcap"]).tanh()} if "softcap" in o else {}
 

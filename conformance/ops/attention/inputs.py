@@ -184,6 +184,10 @@ def paged(
         if window:
             first_query = lengths - torch.tensor(counts)
             k[position <= first_query[owner] - window, :, 0] = LOUD
+    if stale == "nan" and window:
+        # An engine frees the slots that have left the window.
+        is_freed = position <= (lengths - torch.tensor(counts))[owner] - window
+        k[is_freed] = v[is_freed] = math.nan
     for content, tokens in zip(contents, (k, v), strict=True):
         content[torch.searchsorted(held, table[owner, position // block]), position % block] = tokens
     table[1:, :prefix] = table[:1, :prefix]

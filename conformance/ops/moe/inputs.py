@@ -13,7 +13,7 @@ from conformance.ops.matmul.inputs import E4M3_COMMON
 from conformance.ops.moe.mixture import PERIOD
 from conformance.oracle.draw import Draw
 from conformance.oracle.grids import E4M3, FP16, FP32
-from conformance.oracle.tensors import Sparse
+from conformance.oracle.tensors import Sparse, bits
 
 #: By name, the mean of a router's bias. One below -1 makes every rank negative, and DeepSeek's are near 8.
 BIASES = {"small": 0.0, "negative": -1.25, "high": 8.0}
@@ -78,6 +78,8 @@ def route(
     """`groups` has their number, and how many of them win. The last `padding` rows are NaN."""
     z = logits(draw, dtype, recipe, tokens, experts, scoring)
     z[tokens - padding :] = math.nan
+    # A kernel that ranks by bits puts a NaN with the sign set last, not first.
+    bits(z)[tokens - padding :: 2] = -1
     kwargs: dict[str, Any] = {"top_k": top_k}
     if scoring != "softmax":
         kwargs["scoring"] = scoring
@@ -207,6 +209,7 @@ def experts(
     x, weights, ids = (t.index_select(0, torch.arange(tokens) % PERIOD) for t in batch)
     x[tokens - padding :] = weights[tokens - padding :] = math.nan
     ids[tokens - padding :: 2], weights[tokens - padding :: 2] = -1, 0.0
+    ids[tokens - padding + 1 :: 4] = 0  # A router may name one expert again and again for a row of NaN.
 
     kwargs = GATES[gate] | format_options(first, second)
     if other:

@@ -54,7 +54,11 @@ def round_trip(backend: Watched, t: Tensor, layout: str | None, side: str) -> Te
     if side == "host" or layout is None:
         return fetch(backend, Placed(backend, t, layout).tensor)
     buffer, view = framed(t, layout)
-    return fetch(backend, backend.to_device(view(buffer)))
+    source = view(buffer)
+    if side == "device-detached":
+        # Strided, though torch knows of no tensor that it is a view of, as when it comes from NumPy or a file.
+        source = source.detach()
+    return fetch(backend, backend.to_device(source))
 
 
 def copies_overtaken(backend: Watched, first: Tensor, second: Tensor) -> list[str]:
