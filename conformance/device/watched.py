@@ -172,8 +172,10 @@ def decline_if_new_option(adapter: object, name: str, kwargs: dict[str, Any], er
         return
     function, keyword = found.groups()
     members = [vars(owner).get(each) for owner in (adapter, *type(adapter).__mro__) for each in (name, "attend")]
-    # A library that the adapter calls may say the same, and that is an error.
-    if not any(getattr(member, "__qualname__", None) == function for member in members):
+    is_the_override = any(getattr(member, "__qualname__", None) == function for member in members)
+    *_, (caller, _) = traceback.walk_tb(error.__traceback__)
+    # An override that names the option means to serve it, so a library that then refuses it is an error.
+    if not is_the_override and keyword in caller.f_code.co_varnames:
         return
     if keyword == "unequal_heads":
         raise Unsupported("the adapter's attend does not take values of another head size (`unequal_heads`)") from None

@@ -104,6 +104,25 @@ def test_an_option_that_the_base_class_hands_to_an_old_attend_is_declined():
         backend.attention(t, t, t, scale=1.0, mask=t.bool())
 
 
+def test_an_option_is_declined_through_a_wrapper_but_not_by_an_override_that_names_it():
+    def old_kernel(x):
+        return x
+
+    class Forwards(misbehaving.CpuBackend):
+        def swiglu(self, *args, **kwargs):
+            return old_kernel(*args, **kwargs)
+
+    class Promises(misbehaving.CpuBackend):
+        def swiglu(self, x, *, limit=None):
+            return old_kernel(x, limit=limit)
+
+    for adapter, ending in ((Forwards, Unsupported), (Promises, TypeError)):
+        backend = Watched()
+        backend.watch(adapter())
+        with pytest.raises(ending, match="limit"):
+            backend.swiglu(torch.ones(1, 8), limit=7.0)
+
+
 def test_overridden_runs_a_backends_own_methods_and_each_row_says_whose_kernel_ran(cli):
     done, _ = run(cli, ["OwnPagedAndNorm"], ["*/core_*"], "--overridden")
     assert {(case.core, case.origin) for case in done.cases} == {

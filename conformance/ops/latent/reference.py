@@ -7,7 +7,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from conformance.ops.attention.reference import attend, by_length, packed, take
+from conformance.ops.attention.reference import by_length, packed, take
+from conformance.ops.attention.softmax import attend
 from conformance.oracle.rounding import FLUSH, U32, Expected, Part, chunks, coarse_roundoff, roundoff, underflow
 
 
