@@ -126,10 +126,17 @@ def examine_all(args: argparse.Namespace, submit: Any, workers: int) -> Exit:
         base: [submit("control", base, areas[base], n, 2 * workers) for n in range(2 * workers)] for base in areas
     }
     controls = {base: [control for job in jobs for control in job.result()] for base, jobs in shards.items()}
-    results = []
+
+    @cache
+    def calling(base: str, *methods: str) -> list[Any]:
+        """Sending every control to a worker would take longer than most catches."""
+        return [control for control in controls[base] if not control.methods.isdisjoint(methods)] or controls[base]
+
     # Variants run all their cases, so they go first and the faults fill the gaps.
     chosen.sort(key=lambda specimen: specimen.is_fault)
-    for job in as_completed([submit("examine", specimen.name, controls[specimen.base]) for specimen in chosen]):
+    jobs = [submit("examine", each.name, calling(each.base, *each.replacements)) for each in chosen]
+    results = []
+    for job in as_completed(jobs):
         results.append(result := job.result())
         if args.verbose:
             print(f"{result.seconds:5.1f} s {result.cases:5} cases  {result.name}  {result.caught_by}", flush=True)
