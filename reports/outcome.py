@@ -23,6 +23,8 @@ CORE_OPS = {
     ("generator", "uniform_"): "uniform_ of a seeded generator",
     ("weights", "uniform_"): "uniform_ for dummy loading",
 }
+#: By area, the methods of which a card must serve one. Its others, such as the cache write, say nothing of these.
+ESSENTIAL = {"swiglu": ["swiglu"], "attention": ["attention", "varlen_attention", "paged_attention"]}
 #: The errors that another path would avoid. The rest, such as a full disk, are the host's.
 _BAD_PATH = {
     *(errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOENT, errno.EEXIST),
@@ -87,11 +89,9 @@ def _gaps_of_card(card: str, cases: list[Case]) -> Iterator[str]:
     if not any(case.status in ("passed", "degraded") for case in cases):
         yield f"nothing passed on {card}"
     declined = [case for case in cases if case.status == "unsupported"]
-    for area in ("swiglu", "attention"):
-        # Writing the cache is a copy, which says nothing of attention.
-        if any(case.area == area for case in declined) and _declines(
-            case for case in cases if case.area == area and case.op != "write_kv_cache" and shows_the_kernel(case)
-        ):
+    for area, ops in ESSENTIAL.items():
+        essential = [case for case in cases if case.area == area and case.op in ops]
+        if any(case.status == "unsupported" for case in essential) and _declines(filter(shows_the_kernel, essential)):
             yield f"every 16-bit case of {area} is unsupported on {card}"
     calls = dict.fromkeys(filter(None, map(_core_call, declined)))
     if calls:

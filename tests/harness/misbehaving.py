@@ -409,11 +409,11 @@ class GathersOverAttend(CpuBackend):
 
 
 class CallsAnOldLibrary(CpuBackend):
-    def rope(self, x, positions, cos, sin, **options):
+    def rope(self, x, positions, cos, sin, *, interleaved=False):
         def library_rope(*args):
             return CpuBackend().rope(*args)
 
-        return library_rope(x, positions, cos, sin, **options)
+        return library_rope(x, positions, cos, sin, interleaved=interleaved)
 
 
 class SlipsInItsHook(CpuBackend):

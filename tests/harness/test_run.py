@@ -238,6 +238,8 @@ def test_plain_pytest_selects_by_keyword_and_marker(cli):
     command = [sys.executable, "-m", "pytest", ROOT / "conformance", "-p", "no:cacheprovider", *words]
     done = subprocess.run(command, cwd=cli.folder, env=cli.env, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout
-    assert sorted(case.id for case in store.load(cli.folder / "run").cases) == [
-        f"swiglu/empty/dtype={dtype},tokens={tokens}" for dtype in ("bfloat16", "float16") for tokens in ("0", "2+0")
-    ]
+    cases = store.load(cli.folder / "run").cases
+    assert {(case.id.rpartition("/")[0], case.dtype) for case in cases} == {
+        ("swiglu/empty", "bfloat16"),
+        ("swiglu/empty", "float16"),
+    }

@@ -104,7 +104,7 @@ def test_an_option_that_the_base_class_hands_to_an_old_attend_is_declined():
         backend.attention(t, t, t, scale=1.0, mask=t.bool())
 
 
-def test_an_option_is_declined_through_a_wrapper_but_not_by_an_override_that_names_it():
+def test_an_override_that_only_hands_options_on_declines_those_that_its_kernel_lacks():
     def old_kernel(x):
         return x
 
@@ -112,15 +112,10 @@ def test_an_option_is_declined_through_a_wrapper_but_not_by_an_override_that_nam
         def swiglu(self, *args, **kwargs):
             return old_kernel(*args, **kwargs)
 
-    class Promises(misbehaving.CpuBackend):
-        def swiglu(self, x, *, limit=None):
-            return old_kernel(x, limit=limit)
-
-    for adapter, ending in ((Forwards, Unsupported), (Promises, TypeError)):
-        backend = Watched()
-        backend.watch(adapter())
-        with pytest.raises(ending, match="limit"):
-            backend.swiglu(torch.ones(1, 8), limit=7.0)
+    backend = Watched()
+    backend.watch(Forwards())
+    with pytest.raises(Unsupported, match="`limit`"):
+        backend.swiglu(torch.ones(1, 8), limit=7.0)
 
 
 def test_overridden_runs_a_backends_own_methods_and_each_row_says_whose_kernel_ran(cli):

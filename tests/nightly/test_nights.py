@@ -61,7 +61,7 @@ def test_simulated_nights_with_a_regression(tmp_path):
     # The first night has been pruned, and lives on as the baseline.
     assert len(list((tmp_path / "lab/nights").iterdir())) == 2
     (history,) = read(tmp_path, "matrix/matrix.json")["histories"]
-    assert [each["rows"][0][0] for each in history] == ["failed", "passed", "passed"]
+    assert [each["rows"][-1][0] for each in history] == ["failed", "passed", "passed"]
 
 
 @pytest.mark.heavy("lab")
