@@ -26,8 +26,11 @@ WAYS: dict[str, Words] = {
     "plain pytest": [sys.executable, "-m", "pytest", ROOT / "conformance", "-n", "auto", "--backend", "cpu"],
 }
 KERNEL_AREAS = ["swiglu", "attention", "norm", "rope", "matmul"]
+MODERN_AREAS = ["moe", "latent", "recurrent", "sampling"]
 #: Each row is the median of this many runs, so a first one that fills a cache does not count.
 REPEATS = 3
+#: A run of more seconds than this is made only once.
+LONG = 10
 
 scratch = tempfile.TemporaryDirectory()
 folders = (Path(scratch.name, str(number)) for number in itertools.count())
@@ -101,6 +104,7 @@ BENCHMARKS: dict[str, Callable[[], Measured]] = {
     **{f"Default run, {name}": partial(run, way=way) for name, way in WAYS.items()},
     "Default run, watching memory": partial(run, memory=True),
     "Area `attention`": partial(run, "--area=attention"),
+    "Areas `moe`, `latent`, `recurrent` and `sampling`": partial(run, *(f"--area={name}" for name in MODERN_AREAS)),
     "Area `model`": partial(run, "--area=model"),
     "Area `model`, with `--model llama-3.1-8b`": partial(run, "--area=model", "--model=llama-3.1-8b"),
     "Kernel areas": partial(run, *(f"--area={name}" for name in KERNEL_AREAS)),
@@ -125,5 +129,8 @@ BENCHMARKS: dict[str, Callable[[], Measured]] = {
 print("| Path | Wall, s | CPU, s | Peak, MB |\n|---|---|---|---|")
 for name, benchmark in BENCHMARKS.items():
     if any(word in name for word in sys.argv[1:] or [""]):
-        wall, cpu, peak = map(median, zip(*(benchmark() for _ in range(REPEATS)), strict=True))
+        runs = [benchmark()]
+        if runs[0][0] < LONG:
+            runs += [benchmark() for _ in range(REPEATS - 1)]
+        wall, cpu, peak = map(median, zip(*runs, strict=True))
         print(f"| {name} | {wall:.2f} | {cpu:.2f} | {round(peak / 1e6) or ''} |", flush=True)

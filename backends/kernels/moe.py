@@ -145,8 +145,9 @@ class MoeKernels(Kernels):
 
         wide = x.float() * weights if weight_input else x.float()
         out = torch.zeros(x.shape, dtype=torch.float32, device=x.device)
-        chosen = ids.flatten()
-        order = chosen.sort(stable=True).indices
+        # Sorted on the host, which needs each expert's count anyway.
+        chosen = ids.cpu().flatten()
+        order = chosen.sort(stable=True).indices.to(x.device)
         tokens, shares = order // ids.shape[1], weights.reshape(-1, 1).index_select(0, order)
         end = 0
         for expert, count in sorted(Counter(chosen.tolist()).items()):

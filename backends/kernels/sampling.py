@@ -22,19 +22,19 @@ def largest_within(scores: Tensor, k: int, lengths: Tensor) -> Tensor:
     # A -inf within the length ties with the masked rest. Taking such positions from the left puts it first.
     is_lowest = values == -math.inf
     leftmost = torch.where(scores == -math.inf, position, len(position)).topk(k, largest=False).indices
-    turn = (is_lowest.cumsum(1) - 1).clamp(min=0)
+    turn = (is_lowest.long().cumsum(1) - 1).clamp(min=0)
     chosen = torch.where(is_lowest, leftmost.gather(1, turn), chosen)
     return chosen.masked_fill(chosen >= lengths[:, None], -1)
 
 
 def invert_cdf(probs: Tensor, generator: Any) -> Tensor:
     """One position `[B,1]` for each row, whose sum need not be 1."""
-    totals = probs.cumsum(1).contiguous()
+    totals = probs.cumsum(1)
     share = torch.empty((len(probs), 1), dtype=torch.float32, device=probs.device).uniform_(generator=generator)
-    picks = torch.searchsorted(totals, share * totals[:, -1:], right=True).clamp(max=probs.shape[1] - 1)
+    picks = (totals <= share * totals[:, -1:]).sum(1, keepdim=True).clamp(max=probs.shape[1] - 1)
     # Sums that are rounded in parallel can step where the probability is zero.
     is_dead = probs.gather(1, picks) == 0
-    if is_dead.any():
+    if is_dead.any().cpu():
         picks = torch.where(is_dead, probs.argmax(1, keepdim=True), picks)
     return picks
 
@@ -87,7 +87,7 @@ class SamplingKernels(Kernels):
     ) -> Tensor:
         if generator is not None and not isinstance(generator, torch.Generator):
             raise Unsupported("plain torch ops cannot draw from this adapter's generator: override `sample`")
-        self.ran("softmax, cumsum and searchsorted", fused=False)
+        self.ran("softmax, cumsum and a search", fused=False)
         if top_k is None and top_p is None:
             return draw_from(logits.softmax(1), generator)[:, 0]
         probs, tokens = filtered(logits, top_k, top_p)

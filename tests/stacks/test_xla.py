@@ -17,6 +17,7 @@ MUST_FIND = {
     ("stock_generator", "random.stock"),
     ("swiglu", "precision.float32"),
     ("swiglu", "range.serving"),
+    ("geglu", "precision.float32"),
     ("to_device", "copy.exact"),
     ("linear", "precision.bound"),
     ("cast", "precision.float32"),

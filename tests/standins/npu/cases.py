@@ -80,7 +80,7 @@ ROUTES = {
     "sort, float32 matmul per expert, index_add": ["moe/experts/dtype=bfloat16,scheme=int8-blocks,recipe=positive*"],
     "npu_top_k_top_p": ["sampling/sample/filters=both,vocabulary=33,rows=4099"],
     "softmax, exponential_, div, argmax": ["sampling/sample/filters=none,vocabulary=33,rows=4099"],
-    "softmax, cumsum and searchsorted": ["sampling/padded/op=sample,filters=both,vocabulary=50257,rows=7"],
+    "softmax, cumsum and a search": ["sampling/padded/op=sample,filters=both,vocabulary=50257,rows=7"],
 }
 LIMITS = {
     "attention/cap_before_mask/dtype=bfloat16,op=attention,window=3": "soft cap",
