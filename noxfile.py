@@ -148,6 +148,12 @@ def identity(session: nox.Session) -> None:
 
 
 @nox.session
+def manual(session: nox.Session) -> None:
+    """Rewrite the manual's tables that restate the code."""
+    session.run(development(session) / "python", "-m", "docs.tables")
+
+
+@nox.session
 def lint(session: nox.Session) -> None:
     """ruff on everything, and mypy on the source."""
     folder = development(session, "lint", group("lint"))

@@ -23,7 +23,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--ray", metavar="ADDRESS", help="run on every accelerator node of this Ray cluster")
     wait = f"with --ray: how long to wait for cards that are in use (default: {RAY_WAIT:g})"
     parser.add_argument("--ray-wait", type=positive, metavar="SECONDS", help=wait)
-    parser.add_argument("pytest_args", nargs=argparse.REMAINDER, metavar="-- PYTEST_ARGS", help="such as -- -k paged")
+    parser.add_argument("pytest_args", nargs=argparse.REMAINDER, metavar="-- PYTEST_ARGS", help="for pytest: -k paged")
 
 
 def main(args: argparse.Namespace) -> Exit:

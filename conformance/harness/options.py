@@ -112,16 +112,19 @@ def declare(add: Callable[..., object], timeout_flag: str = "--timeout") -> None
     def option(name: str, text: str, flag: str | None = None, **settings: object) -> None:
         add(flag or "--" + name.replace("_", "-"), dest=PREFIX + name, default=None, help=text, **settings)
 
-    option("backend", "a name or module:Class; repeatable (default: all present)", action="append", metavar="B")
+    backend = "a built-in name, an entry point or module:Class; repeatable (default: all present)"
+    option("backend", backend, action="append", metavar="B")
     option("area", "only this area; repeatable", action="append", type=str.lower, choices=AREAS)
-    option("case", "only the cases whose id matches this pattern; repeatable", action="append", metavar="ID")
-    option("depth", "how many cases (default: standard)", type=str.lower, choices=DEPTHS)
+    option("case", "only the ids that match, with * and ? as wildcards; repeatable", action="append", metavar="ID")
+    option("depth", "each depth includes the one before (default: standard)", type=str.lower, choices=DEPTHS)
     option("reach", "serving: only calls that engines make (default: all)", type=str.lower, choices=("serving", "all"))
     option("overridden", "only the methods that the backend itself overrides", action="store_true")
     option("seed", "seed of all inputs (default: 0)", type=whole_number(0), metavar="N")
     option("devices", "card indices, such as 0,2 (default: all)", type=indices, metavar="LIST", action=Once)
-    option("timeout", "limit on one case's device work (default: 120)", timeout_flag, type=positive, metavar="SECONDS")
-    option("require", "absent hardware gives exit status 3, as it does where CI is set", action="store_true")
+    timeout = "limit on one case's device work, without leasing, acquiring or the reference (default: 120)"
+    option("timeout", timeout, timeout_flag, type=positive, metavar="SECONDS")
+    require = "absent hardware gives exit status 3, as where CI is set; without --backend, needs an accelerator"
+    option("require", require, action="store_true")
     option("mode", "how kernels run; repeatable (default: eager)", action="append", type=str.lower, choices=MODES)
     option("all_modes", "also each mode that engines serve with on the installed stack", action="store_true")
     option("out", "the run directory, new or empty (default: under results/)", type=Path, metavar="DIR")

@@ -13,7 +13,6 @@ from conformance.oracle.statistics import ALPHA
 from reports.record import AREAS, Case
 
 TESTS = Path(__file__).parents[1]
-DOCS = TESTS.parent / "docs"
 MODEL = source.load("llama-3.1-8b", 1)
 EVERYTHING = catalogue(Options(depth="full", area=list(AREAS), power_budget=1000, targets=(MODEL,)))
 
@@ -57,11 +56,6 @@ def test_every_case_names_a_rule_and_has_an_id_that_needs_no_quoting():
     assert all(spec.rule in RULES for spec in EVERYTHING)
     assert [spec.id for spec in EVERYTHING if not re.fullmatch(r"[\w/=,.+-]+", spec.id)] == []
     assert Counter(spec.id for spec in EVERYTHING).most_common(1)[0][1] == 1
-
-
-def test_the_specification_states_every_rule_at_its_level():
-    stated = re.findall(r"^\| `([\w.-]+)` \| (MUST|SHOULD) \|", (DOCS / "specification.md").read_text(), re.MULTILINE)
-    assert sorted(stated) == sorted((name, rule.level) for name, rule in RULES.items())
 
 
 def test_the_false_alarm_budget_holds_on_eight_cards():

@@ -1,7 +1,5 @@
 import argparse
-import ast
 import importlib
-import inspect
 import re
 import shutil
 import subprocess
@@ -9,16 +7,14 @@ import sys
 from pathlib import Path
 
 import pytest
+from nox import registry
 
-from backends.base import METHODS, Backend
-from backends.collectives import TorchCollectives
-from backends.registry import BUILT_IN
+import noxfile  # noqa: F401
 from conformance.cli import COMMANDS
-from markers import DESCRIPTIONS
-from reports.record import AREAS, STATUSES
+from docs import tables
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+PAGES = [ROOT / "README.md", *tables.PAGES]
 
 
 def test_the_example_backend_runs(cli):
@@ -52,7 +48,7 @@ def leads_somewhere(page, link):
     return target.exists() and (not anchor or anchor in anchors(target))
 
 
-@pytest.mark.parametrize("page", [*sorted(PAGES), ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
 def test_every_link_leads_to_a_file_and_a_heading(page):
     links = re.findall(r"\]\(([^):]+)\)", page.read_text())
     assert [link for link in links if not leads_somewhere(page, link)] == []
@@ -60,7 +56,7 @@ def test_every_link_leads_to_a_file_and_a_heading(page):
 
 def test_the_readme_links_to_every_page():
     readme = (ROOT / "README.md").read_text()
-    assert [page.name for page in ROOT.glob("docs/*.md") if f"(docs/{page.name}" not in readme] == []
+    assert [page.name for page in tables.PAGES if f"(docs/{page.name}" not in readme] == []
 
 
 @pytest.mark.parametrize("command", COMMANDS)
@@ -72,29 +68,37 @@ def test_the_manual_has_every_option(command):
     assert options - set(re.findall(r"--?[a-z][a-z-]*", "\n".join(pages))) == set()
 
 
-@pytest.mark.parametrize(
-    ("page", "names"), [("backends.md", BUILT_IN), ("running.md", [*AREAS, *STATUSES, *DESCRIPTIONS])]
-)
-def test_a_page_lists_every_name(page, names):
-    listed = re.findall(r"`([\w-]+)[`(]", (ROOT / "docs" / page).read_text())
-    assert set(names) - set(listed) == set()
+@pytest.mark.parametrize("page", tables.PAGES, ids=lambda page: page.name)
+def test_the_generated_tables_are_fresh_and_describe_every_row(page):
+    text = page.read_text("utf-8")
+    assert tables.rewritten(text) == text, "run `nox -s manual`"
+    assert tables.UNDESCRIBED not in text
 
 
-@pytest.mark.parametrize("method", sorted(METHODS))
-def test_the_specification_has_each_methods_signature(method):
-    stated = re.search(rf"`({method}\(.*?\))`", (ROOT / "docs/specification.md").read_text())[1]
-    arguments = ast.parse(f"def {stated}: ...").body[0].args
-    actual = list(inspect.signature(getattr(Backend, method)).parameters)[1:]
-    if hasattr(TorchCollectives, method):
-        actual.remove("group")  # The specification states it once for all collectives.
-    assert [argument.arg for argument in (*arguments.args, *arguments.kwonlyargs)] == actual
+def test_each_generated_table_stands_once():
+    used = [found[2] for page in tables.PAGES for found in tables.GENERATED.finditer(page.read_text("utf-8"))]
+    assert sorted(used) == sorted(tables.PARTS)
+
+
+def test_a_table_follows_the_code_and_keeps_its_descriptions():
+    old = """
+| Rule | Level | Statement |
+|---|---|---|
+| `b(x)`, `gone` | SHOULD | Of b |
+| `dropped` | MUST | Of nothing |
+| `a` | MUST | Of a |
+"""
+    new = """
+| Rule | Level | Statement |
+|---|---|---|
+| `b(x, y)` | MUST | Of b |
+| `a` | MUST | Of a |
+| `c` | SHOULD | TODO |
+"""
+    assert tables.described(old, {"a": ["a", "MUST"], "b": ["b(x, y)", "MUST"], "c": ["c", "SHOULD"]}) == new
 
 
 def test_every_session_that_the_docs_name_exists():
-    from nox import registry
-
-    import noxfile  # noqa: F401
-
     named = {name for page in PAGES for name in re.findall(r"nox -s ([a-z-]+)", page.read_text())}
     assert named <= set(registry.get())
 
