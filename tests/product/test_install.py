@@ -47,19 +47,8 @@ def test_an_install_runs_from_a_hostile_directory(cli, checkout, source):
         (home / name).write_text("raise SystemExit('the wrong file was imported')")
     (home / "pytest.ini").write_text("[pytest]\naddopts = --no-such-flag\n")
     env = {name: value for name, value in cli.env.items() if name != "PYTHONPATH"} | {"PYTEST_ADDOPTS": "-k nothing"}
-    command = [
-        scripts / "conformance",
-        "run",
-        "--backend",
-        "cpu",
-        *FEW,
-        "--case",
-        "*",
-        "--area",
-        "acquire",
-        "--out",
-        "run",
-    ]
+    words = ["--backend", "cpu", *FEW, "--area", "acquire", "--case", "*", "--out", "run"]
+    command = [scripts / "conformance", "run", *words]
     done = subprocess.run(command, cwd=home, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert str(cli.folder / "env") in done.stdout
