@@ -79,10 +79,17 @@ def of_error(backend: Watched, error: Exception) -> str | None:
     # Another adapter may have handed our code something wrong, and a known error has a known cause.
     if not is_in_a_call or not type(backend.raw).__module__.startswith(OWN_ADAPTERS) or diagnose(text):
         return None
+    return of_our_last_statement(error, modules, methods)
+
+
+def of_our_last_statement(error: Exception, modules: list[str], methods: Collection[str]) -> str | None:
+    """`modules` are those of the traceback's frames."""
     last = max(number for number, name in enumerate(modules) if name.startswith((OWN_ADAPTERS, "conformance.")))
     place = traceback.extract_tb(error.__traceback__)[last]
     statement = place.line or ""
     calls = re.findall(r"(\w+)\(", statement)
     in_a_helper = calls and "@" not in statement and all(is_helper(call, methods) for call in calls)
-    lacks_a_name = last == len(frames) - 1 and isinstance(error, AttributeError | NameError | ImportError)
-    return doubt(f"`{statement}` in {modules[last]} raised {text}") if in_a_helper or lacks_a_name else None
+    lacks_a_name = last == len(modules) - 1 and isinstance(error, AttributeError | NameError | ImportError)
+    if in_a_helper or lacks_a_name:
+        return doubt(f"`{statement}` in {modules[last]} raised {type(error).__name__}: {error}")
+    return None

@@ -96,14 +96,17 @@ def send_sparse(backend: Watched, t: Sparse) -> Tensor:
     if t.blank().nbytes >= 1 << 31:
         # Here the device's own indexing is in doubt.
         return backend.to_device(dense(t))
-    return backend.to_device(t.blank()).index_copy_(0, backend.to_device(t.ids), backend.to_device(t.content))
+    buffer = backend.to_device(t.blank())
+    return buffer.index_copy_(0, backend.to_device(t.ids), backend.to_device(t.content))
 
 
 def fetch_sparse(backend: Watched, buffer: Tensor, like: Sparse) -> Sparse:
     """The blocks that hold anything but the fill. They come in parts, so that the host need not hold the whole."""
     if like.fill is None:
-        return replace(like, content=torch.stack([backend.to_host(buffer[block]) for block in like.ids.tolist()]))
-    step, fill = math.ceil(like.blocks / 16), bits(like.blank())[0].flatten()[0].item()
+        blocks = [backend.to_host(buffer[block]) for block in like.ids.tolist()]
+        return replace(like, content=torch.stack(blocks))
+    step = math.ceil(like.blocks / 16)
+    fill = bits(like.blank())[0].flatten()[0].item()
     ids, contents = [], []
     for start in range(0, like.blocks, step):
         part = backend.to_host(buffer[start : start + step])

@@ -15,7 +15,8 @@ from typing import Any, Literal
 from backends import registry
 from backends.spec import Card, Traits, Unsupported
 from conformance.device import blame
-from conformance.device.watched import AdapterSlip, Watched
+from conformance.device.answers import AdapterSlip
+from conformance.device.watched import Watched
 from conformance.device.wire import Wire
 from conformance.oracle.rules import Violation
 from reports.record import Origin, split_mode

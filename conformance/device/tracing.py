@@ -81,8 +81,10 @@ class Recorder(TorchDispatchMode):
         # Before the call, which may be the one that raises.
         self.lines.append(f"{name} = torch.ops.{func}({arguments})")
         result = func(*args, **kwargs or {})
-        several = enumerate(result) if isinstance(result, list | tuple) else ()
-        for text, value in [(name, result), *((f"{name}[{i}]", item) for i, item in several)]:
+        by_text = {name: result}
+        if isinstance(result, list | tuple):
+            by_text = {f"{name}[{number}]": item for number, item in enumerate(result)}
+        for text, value in by_text.items():
             if isinstance(value, Tensor):
                 self.names[id(value)] = text, value
         return result
@@ -103,7 +105,8 @@ def record(backend: Watched, call: Call, run: bool, dummy: steps.Dummy) -> bytes
         outputs = {name: viewed[name] for name in call.op.in_place}
         kernel.on_device, recorder.lines = viewed, trace.lines
         try:
-            outputs |= kernel.launch(watched=False) if run and backend.mode == "eager" else {}
+            if run and backend.mode == "eager":
+                outputs |= kernel.launch(watched=False)
         except Exception as error:
             trace.lines.append(f"# The call raised {type(error).__name__!a} here.")
     if backend.mode == "graph":

@@ -1,24 +1,17 @@
-"""The one way from the suite to an adapter: what it is asked is noted, and what it answers is checked.
-
-It checks the type of what the adapter says of a machine, waits for each method, and notes whose kernel ran. An answer
-of the wrong type, or a missing `device_type`, stops the run with one line that names it; during a case, that case is
-`not-run`.
-"""
+"""The one way from the suite to an adapter. It checks answers, waits for each method, and notes whose kernel ran."""
 
 import inspect
 import re
 import sys
 import traceback
 from collections.abc import Callable
-from dataclasses import asdict, is_dataclass
 from functools import partial
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
-import msgspec
-
 from backends import registry
-from backends.spec import Card, Finding, Memory, Reading, Traits, Unsupported
+from backends.spec import Unsupported
+from conformance.device.answers import ANSWERS, AdapterSlip, ask
 from reports.record import Mode, Origin
 
 if TYPE_CHECKING:
@@ -27,57 +20,7 @@ if TYPE_CHECKING:
 else:
     LikeBackend = object  # Importing the class would import torch, which must wait for a process's variables.
 
-#: What each member that describes a machine has to give.
-ANSWERS: dict[str, Any] = {
-    "device_type": str,
-    "revision": int,
-    "plugins": tuple[str, ...],
-    "serving_modes": tuple[Mode, ...],
-    **dict.fromkeys(["simulated", "is_host", "forkable", "group_times_out"], bool),
-    **dict.fromkeys(["acquire_seconds", "release_seconds"], float),
-    **dict.fromkeys(["traces", "modes", "host_fallbacks"], list[str]),
-    **dict.fromkeys(["environment", "pin", "rank_environment"], dict[str, str]),
-    "cards": list[Card],
-    "stack": dict[str, Any],
-    "preflight": list[Finding],
-    "held": str,
-    "traits": Traits,
-    "memory": Memory,
-    "telemetry": Reading,
-    "documented_limit": str | None,
-}
 UNKNOWN_KEYWORD = re.compile(r"(\S+)\(\) got an unexpected keyword argument '(\w+)'")
-
-
-class AdapterSlip(Exception):
-    """The adapter does not keep to the interface. That says nothing of the card."""
-
-
-def unpacked(value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        return [unpacked(item) for item in value]
-    return asdict(value) if is_dataclass(value) and not isinstance(value, type) else value
-
-
-def checked(name: str, value: object) -> Any:
-    try:
-        answer = msgspec.convert(unpacked(value), ANSWERS[name])
-    except msgspec.ValidationError as error:
-        raise AdapterSlip(f"the adapter's `{name}` is wrong: {error}") from None
-    # Ids reach the record as they are.
-    if name in ("cards", "preflight", "held", "modes", "device_type"):
-        for item in answer if isinstance(answer, list) else [answer]:
-            if not str(getattr(item, "id", item)).isprintable():
-                raise AdapterSlip(f"the adapter's `{name}` is wrong: an id has a control character")
-    return answer
-
-
-def ask(adapter: object, name: str) -> Any:
-    """A member of an adapter, or of its class, that gives only what `ANSWERS` allows."""
-    member = getattr(adapter, name)
-    if callable(member):
-        return lambda *args: checked(name, member(*args))
-    return checked(name, member)
 
 
 def name_no_kernel(kernel: str, *, fused: bool) -> None:
@@ -199,9 +142,10 @@ def decline_if_new_option(adapter: object, name: str, kwargs: dict[str, Any], er
     if not found:
         return
     function, keyword = found.groups()
-    members = [vars(owner).get(each) for owner in (adapter, *type(adapter).__mro__) for each in (name, "attend")]
+    owners = (adapter, *type(adapter).__mro__)
+    members = [vars(owner).get(each) for owner in owners for each in (name, "attend")]
     is_the_override = any(getattr(member, "__qualname__", None) == function for member in members)
-    *_, (caller, _) = traceback.walk_tb(error.__traceback__)
+    caller = [frame for frame, _ in traceback.walk_tb(error.__traceback__)][-1]
     # An override that names the option means to serve it, so a library that then refuses it is an error.
     if not is_the_override and keyword in caller.f_code.co_varnames:
         return

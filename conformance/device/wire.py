@@ -10,6 +10,7 @@ from typing import Any
 
 from backends.spec import dtype_name
 
+#: Starts a message: the length of its pickle, and the number of its tensors. Their sizes, and then all those, follow.
 SIZES = struct.Struct("QQ")
 JOINED_UP_TO = 1 << 18
 
@@ -27,8 +28,9 @@ class Pickler(pickle.Pickler):
         torch = sys.modules.get("torch")
         if torch is None or not isinstance(obj, torch.Tensor):
             return NotImplemented
-        flat = obj.detach().contiguous().as_strided((obj.numel(),), (1,)).view(torch.uint8)
-        return rebuild, (pickle.PickleBuffer(flat.numpy()), dtype_name(obj.dtype), tuple(obj.shape))
+        flat = obj.detach().contiguous().as_strided((obj.numel(),), (1,))
+        data = pickle.PickleBuffer(flat.view(torch.uint8).numpy())
+        return rebuild, (data, dtype_name(obj.dtype), tuple(obj.shape))
 
 
 class Wire:
@@ -39,7 +41,8 @@ class Wire:
         self.deadline: float | None = None
 
     def _arm(self) -> None:
-        self.connection.settimeout(None if self.deadline is None else max(1e-3, self.deadline - time.monotonic()))
+        if self.deadline is not None:
+            self.connection.settimeout(max(1e-3, self.deadline - time.monotonic()))
 
     def send(self, message: object) -> None:
         body = io.BytesIO()
@@ -50,8 +53,9 @@ class Wire:
         head = memoryview(SIZES.pack(body.tell(), len(views)) + sizes + body.getvalue())
         parts = [head, *views]
         # Each write wakes the peer, which costs more than copying a small message together.
-        is_small = sum(part.nbytes for part in parts) <= JOINED_UP_TO
-        for part in [b"".join(parts)] if is_small else filter(len, parts):
+        if sum(part.nbytes for part in parts) <= JOINED_UP_TO:
+            parts = [memoryview(b"".join(parts))]
+        for part in filter(len, parts):
             self._arm()
             self.connection.sendall(part)
 

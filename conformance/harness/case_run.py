@@ -91,8 +91,14 @@ class CaseRun:
     @property
     def devices(self) -> list[Device]:
         """Those that the case has used."""
-        used = [self.device] if "device" in vars(self) else []
-        return used + self.launcher.devices if "launcher" in vars(self) else used
+        used = [self.device] if self.has_used("device") else []
+        if self.has_used("launcher"):
+            used += self.launcher.devices
+        return used
+
+    def has_used(self, fixture: str) -> bool:
+        """Asking for the fixture itself would make it."""
+        return fixture in vars(self)
 
     def run(self, body: Callable[[Device], object] | None = None) -> Case:
         """The whole case, outside pytest. With a `body`, that runs in the test's place."""
@@ -151,7 +157,7 @@ class CaseRun:
                 endings.explain(case, ending, self)
             else:
                 case.status, case.message = "passed", ""
-        if "device" in vars(self) and not self._keeps_process(case, ending):
+        if self.has_used("device") and not self._keeps_process(case, ending):
             self.holder.retire()
         if case.cause:
             case.repeat = self._repeat_command()
@@ -190,15 +196,13 @@ class CaseRun:
 
     def _repeat_command(self) -> str:
         takes_cards = self.cards and not self.installation.is_host
+        inherited = ("seed", "timeout", "model", "tp", "expert_parallel", "power_budget")
         options = Options(
             backend=[self.installation.name],
             area=["power"] if self.spec.area == "power" else [],
             case=[self.spec.id],
             depth="full" if self.spec.depth == "full" else "standard",
             devices=[card.index for card in self.cards] if takes_cards else None,
-            **{
-                name: getattr(self.options, name)
-                for name in ("seed", "timeout", "model", "tp", "expert_parallel", "power_budget")
-            },
+            **{name: getattr(self.options, name) for name in inherited},
         )
         return shlex.join(["conformance", "run", *options.words()])

@@ -209,13 +209,15 @@ def expand(test: Callable[..., None], options: Options) -> Iterator[CaseSpec]:
     found: dict[str, CaseSpec] = {}
     for group in vars(test).get("groups") or [Group(depth="smoke")]:
         for number, row in enumerate(group.rows_for(options)):
-            spec = CaseSpec(test, group, row, "smoke" if number < group.smoke else group.depth, found)
+            depth: Depth = "smoke" if number < group.smoke else group.depth
+            spec = CaseSpec(test, group, row, depth, siblings=found)
             found.setdefault(spec.id, spec)
     yield from found.values()
     # A twin has a row in the record like any case, so its id must select it.
     for name in dict.fromkeys(options.case):
         for dtype, substitute in markers.SUBSTITUTES.items():
-            if name not in found and (original := found.get(markers.renamed(name, substitute, dtype))):
+            original = found.get(markers.renamed(name, substitute, dtype))
+            if original and name not in found:
                 yield from (twin for twin in original.twins() if twin.id == name)
 
 

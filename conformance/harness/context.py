@@ -71,6 +71,9 @@ class Plan(msgspec.Struct):
     lanes: list[str]  #: For each pytest item, the queue that one worker serves; empty where any worker will do.
     rows: dict[str, list[Case]]  #: By pytest node id.
 
+    def all_rows(self) -> list[Case]:
+        return [row for rows in self.rows.values() for row in rows]
+
 
 ROOT = Path(__file__).resolve().parents[2]
 

@@ -53,7 +53,8 @@ class Controller:
         if threading.current_thread() is threading.main_thread():
             for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
                 if signal.getsignal(number) != signal.SIG_IGN:
-                    restore.callback(signal.signal, number, signal.signal(number, self.interrupt))
+                    former = signal.signal(number, self.interrupt)
+                    restore.callback(signal.signal, number, former)
         self.directory = context.directory = claim_directory(context.options.out, context.installations)
         self.hold = journal.hold(self.directory)
         self.record(journal.Line(run=self.run))
@@ -82,7 +83,7 @@ class Controller:
             self.plan = plan
             self.run.stack.torch, self.run.catalogue = plan.torch, plan.catalogue
             self.run.mode_catalogues = plan.mode_catalogues
-            self.run.cases = [row for rows in plan.rows.values() for row in rows]
+            self.run.cases = plan.all_rows()
             self.record(journal.Line(run=self.run))
 
     @pytest.hookimpl(tryfirst=True)
@@ -176,7 +177,7 @@ class Controller:
         self.concluded = True
         self.supervisor.close()
         if self.plan:
-            self.run.cases = [row for rows in self.plan.rows.values() for row in rows]
+            self.run.cases = self.plan.all_rows()
         selects_nothing = self.check_selection()
         self.run.finished = None if self.cut_short else store.now()
         no_engine = {each.name: each.no_engine for each in self.context.installations}
@@ -198,7 +199,9 @@ class Controller:
         options = self.context.options
         ids, tested = {case.id for case in self.run.cases}, {case.backend for case in self.run.cases}
         modes = sorted({each.mode for each in self.context.installations})
-        where = f"at depth {options.depth}" + ("" if "eager" in modes else f" in the mode {' or '.join(modes)}")
+        where = f"at depth {options.depth}"
+        if "eager" not in modes:
+            where += f" in the mode {' or '.join(modes)}"
         for pattern in options.case:
             if not fnmatch.filter(ids, pattern):
                 self.complain(f"--case {pattern} matches no selected case {where}")

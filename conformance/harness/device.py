@@ -10,8 +10,9 @@ from backends.registry import UnknownBackend
 from backends.spec import Unsupported
 from conformance.device import blame, server
 from conformance.device.server import Handle, Program
-from conformance.harness.boundary import OWN_FRAMES, SEARCHED, cleaned
+from conformance.harness.boundary import OWN_FRAMES, cleaned
 from conformance.harness.errors import AdapterFault, DeviceFault, HelperFault, HostFault
+from conformance.harness.output import SEARCHED
 from conformance.harness.process import Process
 from conformance.oracle.rules import Observations, Violation
 

@@ -64,7 +64,7 @@ def from_assert(error: AssertionError, run: "CaseRun") -> Exception:
 
 def is_clean_refusal(fault: DeviceFault, run: "CaseRun") -> bool:
     """Whether the method under test raised, and left its inputs intact and the device working."""
-    if not (fault.immediate and fault.op == run.spec.op and "device" in vars(run)):
+    if not (fault.immediate and fault.op == run.spec.op and run.has_used("device")):
         return False
     device = run.device
     said = f"{fault}\n{device.process.output.searchable()}"

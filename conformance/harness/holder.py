@@ -4,7 +4,6 @@ import math
 import os
 import pickle
 import time
-from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
@@ -17,13 +16,12 @@ from conformance.harness.errors import AdapterFault, DeviceFault
 from conformance.harness.lease import Leases, lease_names
 from conformance.harness.process import Process
 from conformance.harness.runtime import reuse_memory
+from conformance.harness.streaks import FailureStreaks
 from conformance.harness.survey import Installation
 from conformance.oracle.rules import Observations
-from reports.record import Case
 
 T = TypeVar("T")
 FIRST_TRY_SECONDS = 5.0
-GIVE_UP_CASES, GIVE_UP_SECONDS = 5, 300.0
 
 
 def patiently(installation: Installation, attempt: Callable[[], T], at_most: float = math.inf) -> T:
@@ -37,27 +35,6 @@ def patiently(installation: Installation, attempt: Callable[[], T], at_most: flo
                 raise
             time.sleep(min(1.0, installation.release_seconds / 10))
     return attempt()
-
-
-class FailureStreaks:
-    """Each error costs a new process, and each hang the whole time limit. Over hundreds of cases that is a night."""
-
-    def __init__(self) -> None:
-        self._cases: dict[tuple[str, ...], list[Case]] = defaultdict(list)
-
-    def note(self, place: str, case: Case) -> None:
-        # An empty batch may never reach the kernel.
-        if case.op and case.status not in ("unsupported", "not-run") and case.rule != "edges.empty":
-            self._cases[place, case.op, case.dtype].append(case)
-
-    def reason_to_give_up(self, place: str, case: Case) -> str | None:
-        """Only where the op has never given an answer in this dtype, and always for the same cause."""
-        before = self._cases[place, case.op, case.dtype]
-        if len(before) < GIVE_UP_CASES or any(c.status not in ("error", "crashed", "timeout") for c in before):
-            return None
-        if len({c.cause for c in before}) > 1 or sum(c.seconds for c in before) < GIVE_UP_SECONDS:
-            return None
-        return f"given up, since every case of this op and dtype so far has ended with: {before[0].cause}"
 
 
 class CardHolder:

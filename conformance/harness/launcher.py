@@ -79,8 +79,10 @@ class Launcher:
         `cold` rules out a fork, which shares its start with others and runs no exit handlers.
         """
         if pinned and not self.devices:
-            return self._adopt(self.holder.open_or_lose(self.installation, card or self.card, cold), True)
-        return self._adopt(self.holder.open(self.installation, card or self.card, cold, pinned), True)
+            process = self.holder.open_or_lose(self.installation, card or self.card, cold)
+        else:
+            process = self.holder.open(self.installation, card or self.card, cold, pinned)
+        return self._adopt(process, holds_card=True)
 
     def spawn(self, variables: dict[str, str] | None = None) -> Device:
         """A new process with the backend loaded, and no card yet."""
@@ -88,10 +90,12 @@ class Launcher:
 
     def spawn_bare(self, variables: dict[str, str]) -> Device:
         """A new interpreter that has loaded nothing, for a program that brings its own way to the card."""
-        return self._adopt(Process(self.scratch, self.installation.environment | variables, plugins=True), False)
+        process = Process(self.scratch, self.installation.environment | variables, plugins=True)
+        return self._adopt(process, holds_card=False)
 
     def spawn_all(self, environments: Sequence[dict[str, str]]) -> list[Device]:
-        devices = [self._adopt(self.installation.start(self.scratch, variables), False) for variables in environments]
+        processes = (self.installation.start(self.scratch, variables) for variables in environments)
+        devices = [self._adopt(process, holds_card=False) for process in processes]
         threads = max(1, self.holder.threads // len(devices))
         for device in devices:
             device.submit(server.build, self.installation.name, threads, allowance=self.installation.acquire_seconds)
@@ -143,7 +147,11 @@ class Launcher:
         asked = self.spawn()
         environments = asked.run(rank_environments, cards)
         asked.process.kill()
-        return [(variables, rank if variables else cards[rank].index) for rank, variables in enumerate(environments)]
+        places = []
+        for rank, variables in enumerate(environments):
+            # Under the variables the cards are numbered by rank.
+            places.append((variables, rank if variables else cards[rank].index))
+        return places
 
     def group_cards(self, world: int) -> list[Card]:
         """Each rank's card. The host carries any number of ranks."""

@@ -6,6 +6,7 @@ import pytest
 
 import markers
 from backends.spec import DTYPES
+from conformance.harness import packing
 from conformance.harness.context import RunContext, refuse_used, stack_of
 from conformance.harness.controller import Controller
 from conformance.harness.errors import HostFault
@@ -37,7 +38,10 @@ def only_lists(config: pytest.Config) -> bool:
 def settle(config: pytest.Config) -> RunContext:
     """What the run is to test. Anything that would stop it shows here, before it has a directory."""
     if SETTLED not in config.stash:
-        options, supervisor = config.stash.get(PRESET, None) or (Options.parse(config.option), Supervisor())
+        if PRESET in config.stash:
+            options, supervisor = config.stash[PRESET]
+        else:
+            options, supervisor = Options.parse(config.option), Supervisor()
         config.add_cleanup(supervisor.close)
         try:
             options.check()
@@ -66,6 +70,7 @@ def pytest_configure(config: pytest.Config) -> None:
         config.addinivalue_line("markers", name + text)
     if config.option.help or config.option.markers or config.option.version:
         return
+    config.pluginmanager.register(packing, "conformance-packing")
     if hasattr(config, "workerinput"):
         die_with_parent()
         context = RunContext.load(config.workerinput["conformance"])
@@ -77,8 +82,10 @@ def pytest_configure(config: pytest.Config) -> None:
         config.addinivalue_line("markers", f"{name}: set on each case of this area, least depth, dtype or device type")
     if not config.pluginmanager.has_plugin("dsession"):
         with for_keeps():
+            from conformance.harness.collector import Collector
             from conformance.harness.worker import Worker
 
+        config.pluginmanager.register(Collector(context), "conformance-collector")
         config.pluginmanager.register(Worker(config, context), "conformance-worker")
 
 

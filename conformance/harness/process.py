@@ -13,8 +13,9 @@ from typing import Any
 
 from conformance.device.server import Program, Reply
 from conformance.device.wire import Wire
-from conformance.harness.boundary import Output, cleaned
+from conformance.harness.boundary import cleaned
 from conformance.harness.errors import DeviceFault, HostFault
+from conformance.harness.output import Output
 from conformance.harness.runtime import NO_PLUGINS
 from conformance.harness.supervisor import SOCKET
 

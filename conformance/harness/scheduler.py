@@ -12,6 +12,8 @@ from typing import Any
 
 #: A worker starts an item only once it knows the next; one more hides the round trip.
 QUEUED = 3
+#: Items sent at a time while their queue is long. Near its end they go one by one, so that workers finish together.
+BATCH, LONG_QUEUE = 8, 200
 
 
 class CardScheduling:
@@ -86,6 +88,9 @@ class CardScheduling:
                     # Ending the worker also frees its card, for the cases that need them all.
                     node.shutdown()
                     return
+                # A card's queue comes before the one that any worker serves, whose name is empty.
                 lane = self.lane_of[node] = next(filter(None, free), "")
-            self.sent[node].append(self.queues[lane].popleft())
-            node.send_runtest_some(self.sent[node][-1:])
+            queue = self.queues[lane]
+            batch = [queue.popleft() for _ in range(BATCH if len(queue) > LONG_QUEUE else 1)]
+            self.sent[node] += batch
+            node.send_runtest_some(batch)

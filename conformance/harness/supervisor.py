@@ -95,12 +95,15 @@ def kill_group(pid: int) -> None:
 
 
 def reap(children: dict[int, socket.socket]) -> None:
-    while children and (ended := os.waitpid(-1, os.WNOHANG))[0]:
+    while children:
+        pid, status = os.waitpid(-1, os.WNOHANG)
+        if not pid:
+            return
         with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(ended[0], signal.SIGKILL)
-        if line := children.pop(ended[0], None):
+            os.killpg(pid, signal.SIGKILL)
+        if line := children.pop(pid, None):
             with line, contextlib.suppress(OSError):
-                line.sendall(b"%d\n" % os.waitstatus_to_exitcode(ended[1]))
+                line.sendall(b"%d\n" % os.waitstatus_to_exitcode(status))
 
 
 def start(line: socket.socket, children: dict[int, socket.socket], user_environment: dict[str, str]) -> None:
@@ -149,7 +152,8 @@ def main() -> None:
             preload(names)
         while True:
             doomed &= set(children.values())
-            ready = select.select([sys.stdin, wake, listener, *set(children.values()) - doomed], [], [])[0]
+            living = set(children.values()) - doomed
+            ready, _, _ = select.select([sys.stdin, wake, listener, *living], [], [])
             if sys.stdin in ready:
                 return
             for pid, line in children.items():

@@ -11,8 +11,9 @@ from backends.rocm.build import not_cuda
 from backends.spec import Card, Finding, Unsupported
 from backends.vllm.builds import why_no_engine
 from conformance.device import server
+from conformance.device.answers import AdapterSlip, ask
 from conformance.device.server import Variables
-from conformance.device.watched import AdapterSlip, Watched, ask
+from conformance.device.watched import Watched
 from conformance.harness.device import Device
 from conformance.harness.errors import AdapterFault, DeviceFault, HostFault
 from conformance.harness.options import Options
@@ -149,13 +150,12 @@ def in_modes(scratch: Path, name: str, options: Options) -> list[Installation]:
     backend, _, suffix = name.partition("+")
     if name != backend and suffix.lower() not in MODES:
         raise UsageError(f"backend {name!r}: what follows + is a mode, one of {', '.join(MODES)}")
-    asked = [mode for mode in MODES if mode == suffix.lower()] or options.mode or ["eager"]
-    return [
-        replace(found, name=with_mode(found.name, mode))
-        for found in look_at(scratch, backend, options.all_modes)
-        for mode in MODES
-        if mode in asked or (options.all_modes and mode in found.serving_modes)
-    ]
+    asked = {suffix.lower()} if suffix else set(options.mode or ["eager"])
+    installations = []
+    for found in look_at(scratch, backend, options.all_modes):
+        modes = asked.union(found.serving_modes) if options.all_modes else asked
+        installations += [replace(found, name=with_mode(found.name, mode)) for mode in MODES if mode in modes]
+    return installations
 
 
 def import_torch(_: Watched) -> str:
@@ -181,7 +181,8 @@ def survey(scratch: Path, options: Options) -> list[Installation]:
     if all(found.state == "broken" for found in chosen):
         require_torch(scratch)
     for found in chosen:
-        if options.backend and (found.device_type, found.state) == ("cuda", "absent") and (why := not_cuda(found.name)):
+        lacks_cuda = found.device_type == "cuda" and found.state == "absent"
+        if options.backend and lacks_cuda and (why := not_cuda(found.name)):
             raise UsageError(why)
     if not options.backend:
         traced = [found for found in chosen if found.state != "absent"]

@@ -104,7 +104,9 @@ def judge_steps(device: Device, first: Call, other: Call) -> None:
     """Batches of two sizes, each through its own steps: longer and shorter sequences, and padding."""
     whole = [first, steps.next_step(first, other), steps.with_padding(first), first]
     axis = axes.batch_axis(first)
-    *half, other_half = (axes.cut(call, axis, 0, (axes.sizes(first)[axis] + 1) // 2) for call in [*whole, other])
+    half_size = (axes.sizes(first)[axis] + 1) // 2
+    half = [axes.cut(call, axis, 0, half_size) for call in whole]
+    other_half = axes.cut(other, axis, 0, half_size)
     # One graph is captured before a larger one, and one before a smaller. The last has other weights and scalars.
     batches = [half, whole, [other_half]]
     device.judged += [Judged(call, judge) for batch in batches for call in batch]

@@ -45,12 +45,14 @@ class Draw:
 
     @cached_property
     def _source(self) -> np.random.PCG64:
-        return np.random.PCG64(int.from_bytes(hashlib.sha256(self.key.encode()).digest(), "little"))
+        digest = hashlib.sha256(self.key.encode()).digest()
+        return np.random.PCG64(int.from_bytes(digest, "little"))
 
     def raw(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         """Any bit pattern."""
         size = math.prod(shape) * dtype.itemsize
-        data = np.resize(self._source.random_raw(min(size // 8 + 1, PERIOD)), size // 8 + 1)
+        words = size // 8 + 1
+        data = np.resize(self._source.random_raw(min(words, PERIOD)), words)
         return torch.from_numpy(data.view(np.uint8))[:size].view(dtype).view(tuple(shape))
 
     def integers(self, shape: Sequence[int], high: int) -> Tensor:

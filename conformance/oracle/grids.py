@@ -1,6 +1,7 @@
 """Rows of parameters: products where they are small, pairs where they are not, and sizes at the edges of tiles."""
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 from itertools import combinations, product
 from typing import Any
 
@@ -33,27 +34,37 @@ def grid(**axes: Any) -> Rows:
 
 def pairwise(**axes: Sequence[Any]) -> Rows:
     """Few rows, in which every value of each axis meets every value of each other."""
-    lists = list(axes.values())
-    cells = [(axis, value) for axis, values in enumerate(lists) for value in range(len(values))]
-    unmet = dict.fromkeys(pair for pair in combinations(cells, 2) if pair[0][0] != pair[1][0])
+    sizes = [len(values) for values in axes.values()]
+    # A cell is the number of an axis and that of one of its values.
+    cells = [(axis, value) for axis, size in enumerate(sizes) for value in range(size)]
+    unmet = dict.fromkeys((a, b) for a, b in combinations(cells, 2) if a[0] != b[0])
+
+    def new_pairs(row: dict[int, int], axis: int, value: int) -> int:
+        cell = axis, value
+        return sum((min(cell, other), max(cell, other)) in unmet for other in row.items())
+
     rows: Rows = []
     while unmet:
         row = dict(next(iter(unmet)))
-        for axis in (axis for axis in range(len(lists)) if axis not in row):
-            turn = [(value + len(rows)) % len(lists[axis]) for value in range(len(lists[axis]))]
-            gain = [sum(tuple(sorted([cell, (axis, value)])) in unmet for cell in row.items()) for value in turn]
-            row[axis] = turn[gain.index(max(gain))]
+        for axis, size in enumerate(sizes):
+            if axis not in row:
+                # Ties go to another value in each row.
+                candidates = [(value + len(rows)) % size for value in range(size)]
+                row[axis] = max(candidates, key=partial(new_pairs, row, axis))
         for pair in combinations(sorted(row.items()), 2):
             unmet.pop(pair, None)
-        rows.append({name: lists[axis][row[axis]] for axis, name in enumerate(axes)})
+        rows.append({name: values[row[axis]] for axis, (name, values) in enumerate(axes.items())})
     return rows
 
 
 def edges(last: int, first: int = 1, both_sides_to: int | None = None, extra: Iterable[int] = ()) -> list[int]:
     """Each power of two and its neighbours. Past `both_sides_to`, only the one above, which has the ragged tile."""
     sizes = {last, *extra}
-    for power in (1 << bit for bit in range(last.bit_length())):
-        sizes |= {power - 1, power, power + 1} if power <= (both_sides_to or last) else {power + 1}
+    for bit in range(last.bit_length()):
+        power = 1 << bit
+        sizes.add(power + 1)
+        if power <= (both_sides_to or last):
+            sizes |= {power - 1, power}
     return sorted(size for size in sizes if first <= size <= last)
 
 

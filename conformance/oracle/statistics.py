@@ -4,17 +4,14 @@ Each returns None, or what it found in words. Device draws are never compared wi
 
 A case makes at most 34 of them, so a run on eight cards stays under 1 false alarm in 10,000.
 
-- Distribution: The count between every two of about 95 edges, which reach 2^-22 into both tails. Limit from: Chernoff's
-  bound.
-- Tails: The same on 2^26 draws, out to 5 standard deviations and to 15 for the exponential. Limit from: Chernoff's
-  bound.
-- Classes: Each class's count, ranges of classes, and classes modulo 4. Limit from: Chernoff's bound.
-- Correlation: Every lag at once by FFT, of the draws and of their distance from the middle. Limit from: the normal
-  tail, set for 10^-12.
-- Tuples: Pairs and triples on a grid of 16 cells a side. Limit from: the chi-square tail, set for 10^-12.
-- Echoes: Draws that equal an earlier one, at short and power-of-two lags. Limit from: Chernoff's bound, set for 10^-12.
-- Periods and overlaps: Any 16 values that come twice; in large tensors, any return of the start. Limit from: at least
-  112 bits must coincide.
+Test          What it looks at                                                        Its limit
+distribution  the count between every two of about 95 edges, to 2^-22 in both tails   Chernoff's bound
+tails         the same on 2^26 draws, to 5 standard deviations (exponential: 15)      Chernoff's bound
+classes       each class's count, ranges of classes, and classes modulo 4             Chernoff's bound
+correlation   every lag, of the draws and of their distance from the middle           the normal tail at 10^-12
+tuples        pairs and triples on a grid of 16 cells a side                          the chi-square tail at 10^-12
+echoes        draws that equal an earlier one, at short and power-of-two lags         Chernoff's bound at 10^-12
+periods       any 16 values that come twice; in large tensors, a return of the start  112 bits or more must coincide
 
 The expected counts allow for resolution. An edge may move by 1.5 steps of the dtype, and its probability by the dtype's
 epsilon, since the underlying uniform may have no more digits than that. Under MUST, float32 gets float16's allowance in
@@ -48,14 +45,16 @@ def surprise(count: Array, total: int, low: Array | float, high: Array | float) 
     share = count / total
     p = np.clip(share, np.clip(low, 0, 1), np.clip(high, 0, 1))
     with np.errstate(divide="ignore", invalid="ignore"):
-        parts = [np.where(a > 0, a * np.log(a / b), 0.0) for a, b in ((share, p), (1 - share, 1 - p))]
-    return np.asarray(total * (parts[0] + parts[1]))
+        inside = np.where(share > 0, share * np.log(share / p), 0.0)
+        outside = np.where(share < 1, (1 - share) * np.log((1 - share) / (1 - p)), 0.0)
+    return np.asarray(total * (inside + outside))
 
 
 def odd_interval(edges: Array, below: Array, total: int, low: Array, high: Array) -> str | None:
     """Test the count between every two edges, given the count below each and the range of its true probability."""
     edges = np.concatenate([[-math.inf], edges, [math.inf]])
-    below, low, high = (np.concatenate([[0], a, [end]]) for a, end in ((below, total), (low, 1), (high, 1)))
+    below = np.concatenate([[0], below, [total]])
+    low, high = np.concatenate([[0], low, [1]]), np.concatenate([[0], high, [1]])
     i, j = np.triu_indices(len(edges), 1)
     scores = surprise(below[j] - below[i], total, low[j] - high[i], high[j] - low[i])
     if scores.max() <= math.log(2 * len(scores) / ALPHA):
@@ -79,7 +78,8 @@ def spectra(shares: Tensor) -> Tensor:
     """Of two standardized features of draws mapped to [0, 1]: the draw, and its distance from the middle."""
     features = torch.stack([shares, (shares - 0.5).abs()]).float()
     features -= features.mean(1, keepdim=True)
-    return torch.fft.rfft(features / features.square().mean(1, keepdim=True).sqrt().clamp(min=1e-9))
+    spread = features.square().mean(1, keepdim=True).sqrt()
+    return torch.fft.rfft(features / spread.clamp(min=1e-9))
 
 
 def correlation(a: Tensor, b: Tensor | None = None) -> str | None:
@@ -127,7 +127,8 @@ def echoes(values: Array, allowance: float = 0.0) -> str | None:
     chance = (counts * (counts - 1)).sum() / len(values) / (len(values) - 1)
     for lag in lags:
         # Disjoint pairs, so that the count is binomial.
-        pairs = values[: len(values) // (2 * lag) * 2 * lag].reshape(-1, 2, lag)
+        usable = len(values) - len(values) % (2 * lag)
+        pairs = values[:usable].reshape(-1, 2, lag)
         equal, total = np.count_nonzero(pairs[:, 0] == pairs[:, 1]), pairs.size // 2
         score = surprise(np.array(equal), total, 0.0, 1.05 * chance + allowance + 1e-9)
         if score > math.log(len(lags) / ALPHA_APPROXIMATE):

@@ -62,7 +62,8 @@ class Sparse:
     def holding(self, ids: Tensor) -> "Sparse":
         """An equal copy that has these blocks among its content."""
         held = torch.cat([self.ids, ids.flatten().long()]).unique()
-        content = bits(self.blank())[: len(held)].index_copy(0, torch.searchsorted(held, self.ids), bits(self.content))
+        blank = bits(self.blank())[: len(held)]
+        content = blank.index_copy(0, torch.searchsorted(held, self.ids), bits(self.content))
         return Sparse(self.blocks, held, content.view(self.dtype), self.fill)
 
     def __getitem__(self, ids: Tensor) -> Tensor:

@@ -11,9 +11,9 @@ import markers
 from backends import Traits
 from conformance.device.wire import Wire
 from conformance.harness.errors import HostFault
-from conformance.harness.holder import FailureStreaks
 from conformance.harness.lease import host_memory
 from conformance.harness.scheduler import CardScheduling
+from conformance.harness.streaks import FailureStreaks
 from conformance.oracle.tensors import same_bits
 from reports.record import Case
 

@@ -30,6 +30,18 @@ def breaks_afterwards():
 def test_fixtures(note, dtype, monkeypatch, caplog):
     note.write_text("it is a real folder")
 
+@pytest.fixture
+def options(options):
+    return options.seed
+
+@rule("copy.exact")
+def test_overridden(options):
+    assert options == 0
+
+@rule("copy.exact")
+def test_whole_run(case_run, assignment, observed):
+    assert (case_run.assignment, case_run.observed) == (assignment, observed)
+
 @rule("copy.exact")
 def test_assert(device):
     assert 1 + 1 == 3
@@ -88,8 +100,10 @@ def test_a_suite_is_ordinary_pytest(cli, project, workers):
     (project / "conformance/suites/test_norm_own.py").write_text(ORDINARY_TESTS)
     done = cli.run("--backend", "cpu", "--area", "norm", "--", "-n", workers, "-k", "test_norm_own")
     cases = {case.id.split("/")[1]: case for case in done.cases}
-    statuses = {"fixtures": "passed", "assert": "failed", "skip": "unsupported"}
-    assert {name: case.status for name, case in cases.items()} == statuses | {
+    assert {name: case.status for name, case in cases.items()} == {
+        **dict.fromkeys(["fixtures", "overridden", "whole_run"], "passed"),
+        "assert": "failed",
+        "skip": "unsupported",
         "own_bug": "not-run",
         "teardown": "not-run",
     }
