@@ -24,16 +24,18 @@ def having(call: Call, role: type[Role]) -> dict[str, Role]:
 
 def dimensions(call: Call, name: str) -> list[list[str]]:
     """For each dimension of an argument, the axes that it is the product of. Leading ones are L0, L1 and so on."""
-    rank, axes = len(call[name].shape), call.op.arguments[name].axes
+    argument, rank = call.op.arguments[name], len(call[name].shape)
+    axes = argument.axes
     for other, totals in call.op.arguments.items():
         if isinstance(totals, Totals) and other not in call.tensors:  # Then each sequence has one row.
             axes = [totals.axes[0] if axis == totals.of else axis for axis in axes]
     if axes[0] == "...":
-        axes = [*(f"L{number}" for number in range(rank - len(axes) + 1)), *axes[1:]]
-    if rank > len(axes) and call.op.arguments[name].extra_axis:
-        axes = [*axes, call.op.arguments[name].extra_axis]
+        named = axes[1:]
+        axes = [f"L{number}" for number in range(rank - len(named))] + named
+    if rank > len(axes) and argument.extra_axis:
+        axes = [*axes, argument.extra_axis]
     # An option may add leading ones, which keep their size.
-    axes = [*(f"extra{number}" for number in range(rank - len(axes))), *axes]
+    axes = [f"extra{number}" for number in range(rank - len(axes))] + axes
     # A mask may lack the first ones.
     return [axis.split("*") for axis in axes[len(axes) - rank :]]
 
@@ -56,22 +58,32 @@ def sizes(call: Call) -> dict[str, int]:
     return found
 
 
+def outer_axis(call: Call, product: str) -> tuple[str, int, int]:
+    """Of `A*B`: the name A, its length, and the length of B. A plain `A` has parts of 1."""
+    outer, _, inner = product.partition("*")
+    lengths = sizes(call)
+    return outer, lengths[outer], lengths[inner] if inner else 1
+
+
 def cut(call: Call, axis: str, start: int, length: int) -> Call:
     """The call with only this stretch of one axis."""
-    lengths, changes = sizes(call), {}
+    lengths = sizes(call)
+    changes = {}
     for name, argument in having(call, Totals).items():
         if argument.of == axis:
             changes[name] = (call[name] - start).clamp(0, length)
-        elif argument.axes == [axis]:
+        elif argument.axes == [axis]:  # These sequences take their rows with them.
             totals = call[name][start : start + length + 1]
             first, last = int(totals[0]), int(totals[-1])
             call = cut(call, argument.of, first, last - first)
             changes[name] = totals - first
     for name in having(call, Argument).keys() - changes.keys():
         for dimension, factors in enumerate(dimensions(call, name)):
+            if axis not in factors:
+                continue
             split = [int(factor) if factor.isdecimal() else lengths[factor] for factor in factors]
             broadcasts = call[name].shape[dimension] != math.prod(split)
-            if axis in factors and not broadcasts:
+            if not broadcasts:
                 piece = call[name].unflatten(dimension, split).narrow(dimension + factors.index(axis), start, length)
                 changes[name] = piece.flatten(dimension, dimension + len(split) - 1)
     return call.given(**changes)
@@ -113,20 +125,33 @@ def with_null_block(call: Call) -> Call:
 
 def only_used(call: Call, name: str, indices: Indices) -> Iterator[Call]:
     """The call with only what an argument points at, renumbered."""
-    axis, _, inner = indices.into.partition("*")
-    lengths, pointers = sizes(call), call[name]
-    step = lengths[inner] if inner else 1
+    axis, length, step = outer_axis(call, indices.into)
+    pointers = call[name]
     used, renumbered = (pointers.clamp(min=0) // step).unique(return_inverse=True)
-    if 0 < len(used) < lengths[axis]:
+    if 0 < len(used) < length:
         targets = [other for other, argument in having(call, Argument).items() if argument.axes[0] == axis]
-        pointers = torch.where(pointers < 0, pointers, renumbered * step + pointers % step).to(pointers.dtype)
-        yield call.given(**{name: pointers}, **{other: call[other][used.long()] for other in targets})
+        changes = {other: call[other][used.long()] for other in targets}
+        changes[name] = torch.where(pointers < 0, pointers, renumbered * step + pointers % step).to(pointers.dtype)
+        yield call.given(**changes)
 
 
 def pieces(size: int) -> list[tuple[int, int]]:
     """Starts and lengths: either half, then all but an ever smaller end, for a fault that needs a least size."""
-    lengths = [size // 2, size - size // 2, *(size - (size >> bit) for bit in range(2, 7)), size - 1]
-    return [(start, length) for length in dict.fromkeys(lengths) if 0 < length < size for start in (0, size - length)]
+    all_but_an_end = [size - size // share for share in (2, 4, 8, 16, 32, 64)]
+    lengths = dict.fromkeys([size // 2, *all_but_an_end, size - 1])
+    return [(start, length) for length in lengths if 0 < length < size for start in (0, size - length)]
+
+
+def fixed_axes(call: Call) -> set[str]:
+    """Those of a tensor that is too large to cut, and those that an option of the call needs whole."""
+    fixed: set[str] = set()
+    for name, value in call.tensors.items():
+        if isinstance(value, Sparse):
+            fixed.update(*dimensions(call, name))
+    for option, uncut in call.op.uncut_with.items():
+        if call.kwargs.get(option):
+            fixed.update(uncut)
+    return fixed
 
 
 def smaller(call: Call) -> Iterator[Call]:
@@ -134,9 +159,7 @@ def smaller(call: Call) -> Iterator[Call]:
         yield call.without_views()
     for name, indices in having(call, Indices).items():
         yield from only_used(call, name, indices)
-    too_large = [name for name, value in call.tensors.items() if isinstance(value, Sparse)]
-    fixed = {axis for name in too_large for factors in dimensions(call, name) for axis in factors}
-    fixed |= {axis for option, uncut in call.op.uncut_with.items() if call.kwargs.get(option) for axis in uncut}
+    fixed = fixed_axes(call)
     for axis, size in sizes(call).items():
         if axis[0].isupper() and axis not in fixed:
             yield from (cut(call, axis, *piece) for piece in pieces(size))
@@ -145,13 +168,12 @@ def smaller(call: Call) -> Iterator[Call]:
 
 
 def shorter(call: Call, name: str, lengths: Lengths) -> Iterator[Call]:
-    axis, _, inner = lengths.within.partition("*")
-    known = sizes(call)
-    step = known[inner] if inner else 1
+    """The call with ever less of its longest sequences."""
+    axis, width, step = outer_axis(call, lengths.within)
     longest = max(call[name].tolist(), default=0)
     for length in dict.fromkeys(length for _, length in pieces(longest)):
         # One entry more than they need stays, for a kernel that reads too far.
-        entries = min(length // step + 1, known[axis])
+        entries = min(length // step + 1, width)
         yield cut(call, axis, 0, entries).given(**{name: call[name].clamp(max=length)})
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from conformance.faults import Deserves, Planted, Replacement, T, add, calls, remembered, truncated
+from conformance.faults import Deserves, Planted, Replacement, T, add, bfloat, calls, remembered, truncated
 from conformance.ops.declaration import Op, declared
 from conformance.oracle.grids import FLOATS
 from conformance.oracle.tensors import bits
@@ -83,6 +83,7 @@ def in_float32(
 
 
 def shapes(args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
+    """All that a call says but the contents of its tensors."""
     return str([(a.shape, a.dtype) if isinstance(a, Tensor) else a for a in (*args, *kwargs, *kwargs.values())])
 
 
@@ -90,10 +91,6 @@ def zeroed(t: Tensor, where: slice) -> Tensor:
     t = t.contiguous()
     bits(t).view(-1)[where] = 0
     return t
-
-
-def has_nan(t: Tensor) -> bool:
-    return bool(t.float().isnan().any())
 
 
 @generic(computes_in_floats, "precision", "degraded")
@@ -105,9 +102,11 @@ def truncates_result(op: Op, plain: Replacement, *args: Any, **kwargs: Any) -> A
 def float32_through_bfloat16(op: Op, plain: Replacement, *args: Any, **kwargs: Any) -> Any:
     if args[0].dtype != torch.float32:
         return plain(*args, **kwargs)
-    inputs = [name not in op.in_place and t.is_floating_point() for name, t in zip(op.arguments, args, strict=False)]
-    rounded = [t.bfloat16().float() if is_input else t for t, is_input in zip(args, inputs, strict=True)]
-    return changing(plain(*rounded, **kwargs), lambda t: t.bfloat16().float())
+    rounded = []
+    for name, t in zip(op.arguments, args, strict=False):
+        is_input = name not in op.in_place and t.is_floating_point()
+        rounded.append(bfloat(t) if is_input else t)
+    return changing(plain(*rounded, **kwargs), bfloat)
 
 
 @generic(computes_in_floats, "range", "degraded")
@@ -122,9 +121,11 @@ def swallows_nan(op: Op, plain: Replacement, *args: Any, **kwargs: Any) -> Any:
 
 @generic(returns, "special")
 def nan_reaches_every_row(op: Op, plain: Replacement, *args: Any, **kwargs: Any) -> Any:
-    return changing(
-        plain(*args, **kwargs), lambda t: (t.float() + 0 * t.float().sum()).to(t.dtype) if has_nan(t) else t
-    )
+    def change(t: Tensor) -> Tensor:
+        wide = t.float()
+        return (wide * math.nan).to(t.dtype) if wide.isnan().any() else t
+
+    return changing(plain(*args, **kwargs), change)
 
 
 @generic(computes_in_floats, "dtype")
@@ -196,7 +197,8 @@ def scribbles_on_input(op: Op, plain: Replacement, first: Tensor, *args: Any, **
 @generic(any_op, "effects")
 def writes_past_a_view(op: Op, plain: Replacement, *args: Any, **kwargs: Any) -> Any:
     out = plain(*args, **kwargs)
-    target = args[list(op.arguments).index([*op.in_place, op.first][0])]
+    given = dict(zip(op.arguments, args, strict=False))
+    target = given[op.in_place[0] if op.in_place else op.first]
     if target.storage_offset():
         bits(target).as_strided([1], [1], target.storage_offset() - 1).add_(1)
     return out
@@ -213,8 +215,10 @@ def replays_graph_by_address(op: Op, plain: Replacement, *args: Any, **kwargs: A
     if key not in remembered:
         if len(remembered) > 64:
             remembered.clear()
+        # The arguments stay alive, as a graph's do.
         remembered[key] = args, plain(*args, **kwargs)
-    return changing(remembered[key][1], Tensor.clone)
+    _, out = remembered[key]
+    return changing(out, Tensor.clone)
 
 
 @generic(has_several_tensors, "history")

@@ -1,5 +1,6 @@
 """Faults that show only in a replayed graph or in compiled code. Called eagerly, each of these kernels is right."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -40,16 +41,17 @@ def via_the_host(t: Tensor) -> Tensor:
 @in_graphs(PAGED)
 def sized_for_the_longest_at_capture(plain: Replacement, *args: Tensor, **options: Any) -> Any:
     *others, lengths = args
-    blocks = -(-max(lengths.tolist(), default=0) // args[1].shape[1])
-    return plain(*others, lengths.clamp(max=blocks * args[1].shape[1]), **options)
+    block = args[1].shape[1]
+    blocks = math.ceil(max(lengths.tolist(), default=0) / block)
+    return plain(*others, lengths.clamp(max=blocks * block), **options)
 
 
 @in_graphs(PAGED)
 def no_mask_if_full_at_capture(plain: Replacement, *args: Tensor, **options: Any) -> Any:
-    *others, lengths = args
-    capacity = others[-1].shape[1] * args[1].shape[1]
+    q, *caches, table, lengths = args
+    capacity = table.shape[1] * caches[0].shape[1]
     is_full = bool((lengths == capacity).all())
-    return plain(*others, torch.full_like(lengths, capacity) if is_full else lengths, **options)
+    return plain(q, *caches, table, torch.full_like(lengths, capacity) if is_full else lengths, **options)
 
 
 @in_graphs([*PAGED, "index_scores"])
@@ -65,9 +67,10 @@ def last_argument_frozen(plain: Replacement, *args: Tensor, **options: Any) -> A
 
 @in_graphs("write_kv_cache")
 def no_check_for_padding_if_none_at_capture(plain: Replacement, *args: Tensor, **options: Any) -> Any:
-    *others, slots = args
-    has_padding = bool((slots < 0).any())
-    return plain(*others, slots if has_padding else slots % (args[2].shape[0] * args[2].shape[1]), **options)
+    k, v, k_cache, v_cache, slots = args
+    if not (slots < 0).any():
+        slots = slots % math.prod(k_cache.shape[:2])
+    return plain(k, v, k_cache, v_cache, slots, **options)
 
 
 @in_graphs(RECURRENT)
@@ -128,11 +131,12 @@ def never_runs_again(plain: Replacement, fn: Callable[[], Any]) -> Any:
 @in_graphs("capture", area="norm")
 def read_before_the_replay_ends(plain: Replacement, fn: Callable[[], Any]) -> Any:
     """Only from the second replay on, when the outputs still hold the one before."""
-    replay, results = plain(fn), []
+    replay = plain(fn)
+    results = []
 
     def late() -> Any:
         results.append(replay())
-        return results[max(0, len(results) - 2)]
+        return results[-2] if len(results) > 1 else results[0]
 
     return late
 
@@ -175,18 +179,22 @@ def loses_writes_in_place(plain: Replacement, fn: Callable[..., Any]) -> Any:
 
 @in_the_compiler("attention")
 def no_guard_on_scalars(plain: Replacement, fn: Callable[..., Any]) -> Any:
-    compiled, constants = plain(fn), dict[str, float]()
+    compiled = plain(fn)
+    constants: dict[str, float] = {}
 
     def specialised(*args: Any, **kwargs: Any) -> Any:
-        floats = {name: value for name, value in kwargs.items() if isinstance(value, float)}
-        return compiled(*args, **kwargs | {name: constants.setdefault(name, value) for name, value in floats.items()})
+        for name, value in kwargs.items():
+            if isinstance(value, float):
+                kwargs[name] = constants.setdefault(name, value)
+        return compiled(*args, **kwargs)
 
     return specialised
 
 
 @in_the_compiler("swiglu")
 def grid_of_the_first_batch(plain: Replacement, fn: Callable[..., Any]) -> Any:
-    compiled, rows = plain(fn), list[int]()
+    compiled = plain(fn)
+    rows: list[int] = []
 
     def specialised(*args: Any, **kwargs: Any) -> Any:
         out = compiled(*args, **kwargs)
@@ -209,7 +217,10 @@ def noise_folded_into_a_constant(plain: Replacement, fn: Callable[..., Any]) -> 
 
 
 def rewriting(plain: Replacement, fn: Callable[..., Any], rewrite: Callable[..., Any]) -> Any:
-    """A compiler with one pass: `rewrite(earlier, func, *args, **kwargs)` runs each torch function."""
+    """A compiler with one pass: `rewrite(earlier, func, *args, **kwargs)` runs each torch function.
+
+    `earlier` lists the functions that have run so far in this call.
+    """
     compiled = plain(fn)
 
     class Pass(TorchFunctionMode):

@@ -21,8 +21,10 @@ MAPPED = 1 << 25
 
 
 def with_gap(backend: Watched, t: Tensor, start: int, rows: int, fill: int) -> Tensor:
+    """The tensor with so many more rows of `fill`, from `start` on."""
     long = backend.reserve_tensor([len(t) + rows, *t.shape[1:]], t.dtype)
-    if fill or not (backend.is_host and long.nbytes > MAPPED):
+    is_zeros_already = backend.is_host and long.nbytes > MAPPED
+    if fill or not is_zeros_already:
         long.fill_(fill)
     long[:start].copy_(t[:start])
     long[start + rows :].copy_(t[start:])
@@ -37,13 +39,16 @@ def without_gap(result: Any, start: int, rows: int) -> Any:
 
 def exercise(count: int, each: Mapping[str, int], backend: Watched, call: Call) -> Outcome:
     """Insert `count` rows or sequences amid the batch. A sequence has `each` rows of the axes that totals divide."""
-    kernel, batch = PlacedCall(backend, call), axes.batch_axis(call)
+    kernel = PlacedCall(backend, call)
+    batch = axes.batch_axis(call)
     middle = axes.sizes(call)[batch] // 2
-    gaps, longer = {batch: (middle, count)}, {}
+    # By axis: where the padding starts, and how many rows it has.
+    gaps = {batch: (middle, count)}
+    longer = {}
     for name, totals in axes.having(call, Totals).items():
         rows, lengths = each.get(totals.of, 0), call[name].diff().tolist()
         gaps[totals.of] = sum(lengths[:middle]), count * rows
-        lengths[middle:middle] = [rows] * count
+        lengths = lengths[:middle] + [rows] * count + lengths[middle:]
         longer[name] = backend.to_device(torch.tensor([0, *lengths]).cumsum(0).int())
 
     def gap_in(name: str) -> tuple[int, int] | None:

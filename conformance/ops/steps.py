@@ -21,20 +21,18 @@ def per_step(call: Call) -> list[str]:
     if not call[call.op.first].dim():
         return [call.op.first]
     rows = {axes.batch_axis(call), *(totals.of for totals in axes.having(call, Totals).values())}
-    return [
-        name
-        for name, argument in axes.having(call, Argument).items()
-        if not isinstance(argument, Totals)
-        and name not in call.op.in_place
-        and any(rows.intersection(factors) for factors in axes.dimensions(call, name))
-    ]
+    names = []
+    for name, argument in axes.having(call, Argument).items():
+        has_rows = any(rows.intersection(factors) for factors in axes.dimensions(call, name))
+        if has_rows and not isinstance(argument, Totals) and name not in call.op.in_place:
+            names.append(name)
+    return names
 
 
 def extent(call: Call, axis: str) -> int:
     """The length of an axis, or of a product of two."""
-    outer, _, inner = axis.partition("*")
-    sizes = axes.sizes(call)
-    return sizes[outer] * sizes.get(inner, 1)
+    _, parts, each = axes.outer_axis(call, axis)
+    return parts * each
 
 
 def dummy(call: Call, name: str, kind: Dummy) -> Tensor:
@@ -42,8 +40,11 @@ def dummy(call: Call, name: str, kind: Dummy) -> Tensor:
     argument, t = call.op.arguments[name], call[name]
     if isinstance(argument, Lengths):
         longest = torch.full_like(t, extent(call, argument.within))
-        queries = [call[totals].diff() for totals in axes.having(call, Totals)]
-        return longest if kind == "long" else next(iter(queries), longest.clamp(max=1))
+        if kind == "long":
+            return longest
+        # A sequence is at least as long as its queries are many.
+        totals = list(axes.having(call, Totals))
+        return call[totals[0]].diff() if totals else longest.clamp(max=1)
     if isinstance(argument, Indices):
         # A state that is too large to copy could not be put back after a write.
         if call.op.in_place and (kind == "short" or isinstance(call[call.op.in_place[0]], Sparse)):
@@ -67,7 +68,8 @@ def next_step(call: Call, other: Call) -> Call:
 
 def with_padding(call: Call) -> Call:
     """The last row as an engine pads a batch: NaN, length 0 and slot -1."""
-    call = axes.with_nan_row(call, axes.sizes(call)[axes.batch_axis(call)] - 1)
+    rows = axes.sizes(call)[axes.batch_axis(call)]
+    call = axes.with_nan_row(call, rows - 1)
     ends = dict.fromkeys(axes.having(call, Lengths), 0)
     if call.op.in_place:
         ends |= dict.fromkeys(axes.having(call, Indices), -1)

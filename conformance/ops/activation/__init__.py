@@ -25,7 +25,7 @@ bfloat16.
 
 `relu2` is within `(u + 2ε) y + t` under SHOULD, and `3c y + t` under MUST.
 
-docs/bounds.md defines u, c, t and ε.
+docs/bounds.md defines u, c, t and ε. In the code, factors such as 1.01 leave room for the products of these errors.
 """
 
 import math
@@ -51,7 +51,7 @@ from conformance.oracle.rounding import (
 )
 
 
-def gated(x: Tensor, interleaved: bool, product: Callable[[slice, Tensor, Tensor], Part]) -> Expected:
+def gated(x: Tensor, product: Callable[[slice, Tensor, Tensor], Part], interleaved: bool = False) -> Expected:
     """`product(where, gate, up)` answers for some rows."""
     count, width = math.prod(x.shape[:-1]), x.shape[-1] // 2
     rows = x.reshape(count, 2 * width)
@@ -78,7 +78,8 @@ def silu_product(
     u, c, tiny = roundoff(dtype), coarse_roundoff(dtype), underflow(dtype)
     steep = alpha * gate
     sigmoid = torch.sigmoid(steep)
-    activation, gate_size, up_size = gate * sigmoid, gate.abs(), up.abs().add_(abs(beta))
+    activation = gate * sigmoid
+    gate_size, up_size = gate.abs(), up.abs().add_(abs(beta))
     size = activation.abs().mul_(up_size)
     exponential = exp_error(steep)
     if alpha != 1:
@@ -94,8 +95,9 @@ def silu_product(
         more += (tiny + 2 * U32) * gate_size * up_size
         if alpha != 1 or (copied and c > u):
             # So are the sigmoid's argument, twice, and both factors or the quotient of `silu(alpha * g) / alpha`.
-            moved = (torch.sigmoid(steep * (1 + sign * 2.01 * c)) - sigmoid for sign in (-1, 1))
-            more += 1.04 * (torch.maximum(*map(Tensor.abs, moved)) * gate_size * up_size + 2 * c * size)
+            flatter, steeper = (torch.sigmoid(steep * stretch) for stretch in (1 - 2.01 * c, 1 + 2.01 * c))
+            moved = torch.maximum((flatter - sigmoid).abs(), (steeper - sigmoid).abs())
+            more += 1.04 * (moved * gate_size * up_size + 2 * c * size)
         return more
 
     return Part((where,), activation * (up + beta), bound, coarse, in_range=partial(within_serving_range, gate, up))
@@ -108,10 +110,11 @@ def swiglu(
         if limit is None:
             return silu_product(where, gate, up, x.dtype, alpha, beta, copied=beta != 0)
         part = silu_product(where, gate.clamp(max=limit), up.clamp(-limit, limit), x.dtype, alpha, beta, copied=True)
+        # The range rule speaks of the inputs as they are before the clamp.
         part.in_range = partial(within_serving_range, gate, up)
         return part
 
-    return gated(x, interleaved, product)
+    return gated(x, product, interleaved)
 
 
 def geglu(x: Tensor, *, tanh: bool = False) -> Expected:
@@ -126,8 +129,10 @@ def geglu(x: Tensor, *, tanh: bool = False) -> Expected:
         return torch.special.erfc(-stretch * math.sqrt(0.5) * gate) / 2
 
     def product(where: slice, gate: Tensor, up: Tensor) -> Part:
-        exact, gate_size, up_size = share(gate), gate.abs(), up.abs()
-        want, whole = gate * exact * up, gate_size * up_size
+        exact = share(gate)
+        want = gate * exact * up
+        gate_size, up_size = gate.abs(), up.abs()
+        whole = gate_size * up_size
         # GELU and the product are each rounded once. For a negative gate, 1 + erf cancels and leaves erf's error.
         bound = want.abs() * (u * (2 + u) + 6 * U32) + 8 * U32 * whole + near_zero(gate_size, up_size, x.dtype)
 
@@ -142,7 +147,7 @@ def geglu(x: Tensor, *, tanh: bool = False) -> Expected:
 
         return Part((where,), want, bound, coarse, in_range=partial(within_serving_range, gate, up))
 
-    return gated(x, False, product)
+    return gated(x, product)
 
 
 def relu2(x: Tensor) -> Expected:

@@ -61,9 +61,10 @@ def interleaved(plain: Replacement, x: Tensor) -> Any:
 @fault("swiglu", "int32")
 def offset_wraps(plain: Replacement, x: Tensor) -> Any:
     """2^25 stands in for 2^31."""
-    if x.numel() > 1 << 25:
+    limit = 1 << 25
+    if x.numel() > limit:
         x = x.clone()
-        x.view(-1)[1 << 25 :] = x.view(-1)[: x.numel() - (1 << 25)]
+        x.view(-1)[limit:] = x.view(-1)[: x.numel() - limit]
     return plain(x)
 
 

@@ -143,6 +143,8 @@ def halves_swapped(plain: Replacement, x: Tensor, **options: Any) -> Any:
 
 
 def relu2(name: str, kind: str, deserves: Deserves, formula: Formula) -> None:
+    """`formula(x)` in float32."""
+
     def kernel(_: Replacement, x: Tensor) -> Tensor:
         return formula(x.float()).to(x.dtype)
 

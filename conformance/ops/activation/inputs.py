@@ -44,7 +44,9 @@ def relu2_sweep(dtype: torch.dtype, top: float) -> Call:
 
 
 def in_rows(values: Tensor) -> Tensor:
-    return torch.cat([values, values[: -len(values) % 256]]).view(-1, 256)
+    """Of 256. The first values fill up the last row."""
+    missing = -len(values) % 256
+    return torch.cat([values, values[:missing]]).view(-1, 256)
 
 
 def sweep(draw: Draw, dtype: torch.dtype, half: str, top: float, **options: Any) -> Call:
@@ -53,17 +55,20 @@ def sweep(draw: Draw, dtype: torch.dtype, half: str, top: float, **options: Any)
     values = in_rows(every_value(dtype, top).float()).repeat(3, 1)
     sizes = torch.tensor([0.01, 4.0, 1e4]).repeat_interleave(len(values) // 3)[:, None]
     other = draw.signed(values.shape, torch.float32, 0.25, 1.0) * sizes
-    # The result has to fit. A very negative gate makes it small even where gate * up would overflow float16.
+    # The result has to fit.
     room = (3e4 if dtype == FP16 else 1e37) / values.abs().clamp(min=1.0)
     fitting = other.clamp(-room, room)
-    gate = values if half == "gate" else other
-    other = torch.where(gate < -40, other, fitting) if dtype == FP16 else fitting
-    pair = [values, other] if half == "gate" else [other, values]
-    x = torch.stack(pair, 2 if options.get("interleaved") else 1).flatten(1)
+    if dtype == FP16:
+        # A very negative gate makes it small even where gate * up would overflow.
+        is_shut = (values if half == "gate" else other) < -40
+        fitting = torch.where(is_shut, other, fitting)
+    gate, up = (values, fitting) if half == "gate" else (fitting, values)
+    x = torch.stack([gate, up], -1).flatten(1) if options.get("interleaved") else torch.cat([gate, up], -1)
     return call(x.to(dtype), **options)
 
 
 def with_nan(draw: Draw, dtype: torch.dtype) -> Call:
-    x = typical(draw, dtype, 5, 192)["x"]
+    """At each end of either half."""
+    x = typical(draw, dtype, tokens=5, width=192)["x"]
     x[1, 0] = x[2, 191] = x[3, 192] = x[4, 383] = math.nan
     return call(x)

@@ -1,5 +1,6 @@
 """Dense, packed and paged attention, the merge of two results, and the write that fills the cache."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -21,6 +22,7 @@ SCALES = {"k_scale": {"cache": E4M3}, "v_scale": {"cache": torch.int8}}
 
 
 def form(name: str, arguments: dict[str, Argument], bias_heads: tuple[int, int], **fields: Any) -> Op:
+    """One of the three forms of attention. `bias_heads` are enough heads to fill its `bias_sample`."""
     return Op(
         name,
         area="attention",
@@ -34,6 +36,15 @@ def form(name: str, arguments: dict[str, Argument], bias_heads: tuple[int, int],
     )
 
 
+def is_dense_decode(queries: int | None = None, keys: int = 1, **_: object) -> bool:
+    """A case that names no `queries` has one for each key."""
+    return (queries or keys) <= DRAFTS
+
+
+def is_paged_decode(queries: int | Sequence[int] | None = None, **_: object) -> bool:
+    return bool(np.max(queries or 1) <= DRAFTS)
+
+
 DENSE = form(
     "attention",
     {
@@ -45,7 +56,7 @@ DENSE = form(
     },
     bias_heads=(16, 16),
     options=SOFTMAX_OPTIONS,
-    is_decode=lambda queries=None, keys=1, **_: (queries or keys) <= DRAFTS,
+    is_decode=is_dense_decode,
     revision=1,
 )
 PACKED = form(
@@ -77,9 +88,13 @@ PAGED = form(
     },
     bias_heads=(128, 16),
     options=SOFTMAX_OPTIONS | {"cu_seqlens_q": {"queries": (3, 6)}} | SCALES,
-    is_decode=lambda queries=None, **_: bool(np.max(queries or 1) <= DRAFTS),
+    is_decode=is_paged_decode,
     revision=1,
 )
+FORMS = [DENSE.name, PACKED.name, PAGED.name]
+#: The forms that take keys and values as they are, and those that take sequences of several lengths.
+UNPAGED, RAGGED = [DENSE.name, PACKED.name], [PACKED.name, PAGED.name]
+
 MERGE = Op(
     "merge_attention",
     area="attention",

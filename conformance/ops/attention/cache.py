@@ -18,27 +18,27 @@ from conformance.device.calling import Outcome, PlacedCall
 from conformance.device.watched import Watched
 from conformance.ops.attention import far
 from conformance.ops.attention.features import as_float32, largest_code
+from conformance.ops.attention.pages import SPARSE_FROM, spread
 from conformance.ops.declaration import Answer, Call, check_recipe
 from conformance.oracle.draw import Draw
 from conformance.oracle.grids import FP32
 from conformance.oracle.rounding import SERVING_RANGE, U32, Expected, Part, coarse_roundoff
 from conformance.oracle.tensors import Sparse, bits
 
-#: Caches with more elements than this are sent as their used blocks alone.
-SPARSE_FROM = 1 << 25
-
 
 def with_tokens(blocks: Tensor, tokens: Tensor, slots: Tensor) -> Tensor:
-    return bits(blocks).flatten(0, 1).index_copy(0, slots, bits(tokens)).view(blocks.shape).view(blocks.dtype)
+    by_slot = bits(blocks).flatten(0, 1).index_copy(0, slots, bits(tokens))
+    return by_slot.view(blocks.shape).view(blocks.dtype)
 
 
 def written(cache: Tensor | Sparse, tokens: Tensor, slots: Tensor) -> Tensor | Sparse:
     if isinstance(cache, Tensor):
         return with_tokens(cache, tokens, slots)
     size = cache.shape[1]
-    cache = cache.holding(slots // size)
-    within = torch.searchsorted(cache.ids, slots // size) * size + slots % size
-    return replace(cache, content=with_tokens(cache.content, tokens, within))
+    blocks, offsets = slots // size, slots % size
+    cache = cache.holding(blocks)
+    held_slots = torch.searchsorted(cache.ids, blocks) * size + offsets
+    return replace(cache, content=with_tokens(cache.content, tokens, held_slots))
 
 
 def spacing(size: Tensor, dtype: torch.dtype) -> Tensor:
@@ -52,22 +52,30 @@ def spacing(size: Tensor, dtype: torch.dtype) -> Tensor:
 
 def rounded(tokens: Tensor, scale: float, dtype: torch.dtype, slots: Tensor) -> Part:
     """SHOULD is the code nearest to a float32 quotient. MUST is either neighbour of one rounded three times."""
-    quotient, largest = tokens.double() / scale, largest_code(dtype)
-    size, c = quotient.abs(), coarse_roundoff(tokens.dtype)
-    # int8 may saturate at -127 or -128.
+    quotient = tokens.double() / scale
+    size = quotient.abs()
+    largest, c = largest_code(dtype), coarse_roundoff(tokens.dtype)
+    # int8 may saturate at -127 or -128, so the answer there lies between the two.
     outermost = largest + (quotient < 0) * float(dtype == torch.int8)
     want = torch.minimum(size, (largest + outermost) / 2)
 
-    def furthest(slack: float, inward: float) -> Tensor:
+    def furthest(slack: float, to_nearest: bool) -> Tensor:
+        """From the answer to the furthest code that a quotient within this relative error may round to."""
+        inward = 0.5 if to_nearest else 0.0
         high, low = size * (1 + slack), size * (1 - slack)
-        high = (high / spacing(high, dtype) - inward).ceil() * spacing(high, dtype)
-        low = (low / spacing(low, dtype) + inward).floor() * spacing(low, dtype)
-        return torch.maximum((high.minimum(outermost) - want).abs(), (low.clamp(max=largest) - want).abs())
+        high_step, low_step = spacing(high, dtype), spacing(low, dtype)
+        high_code = ((high / high_step - inward).ceil() * high_step).minimum(outermost)
+        low_code = ((low / low_step + inward).floor() * low_step).clamp(max=largest)
+        return torch.maximum((high_code - want).abs(), (low_code - want).abs())
 
-    bound = furthest(4 * U32, 0.5)
-    # Both are distances to codes. U32 keeps the rounding of their difference from cutting one off.
-    part = Part((slots,), want.copysign(quotient), bound, lambda: furthest(3 * c, 0.0) * (1 + U32) - bound)
-    return replace(part, unjudged=quotient.isnan()) if dtype == torch.int8 else part
+    bound = furthest(4 * U32, to_nearest=True)
+
+    def coarse() -> Tensor:
+        # Both are distances to codes. U32 keeps the rounding of their difference from cutting one off.
+        return furthest(3 * c, to_nearest=False) * (1 + U32) - bound
+
+    has_no_code = quotient.isnan() if dtype == torch.int8 else None
+    return Part((slots,), want.copysign(quotient), bound, coarse, unjudged=has_no_code)
 
 
 def quantized(cache: Tensor | Sparse, tokens: Tensor, slots: Tensor, scale: float) -> Answer:
@@ -78,8 +86,9 @@ def quantized(cache: Tensor | Sparse, tokens: Tensor, slots: Tensor, scale: floa
     before = cache.flatten(0, 1).double()
     others = torch.ones(len(before), dtype=torch.bool).index_fill_(0, slots, False).nonzero()[:, 0]
     nothing = torch.zeros((), dtype=torch.float64)
-    parts = [rounded(tokens, scale, cache.dtype, slots), Part((others,), before[others], nothing, lambda: nothing)]
-    return Expected(tuple(cache.shape), cache.dtype, tuple(before.shape), [p for p in parts if p.want.numel()])
+    untouched = Part((others,), before[others], nothing, lambda: nothing)
+    parts = [part for part in (rounded(tokens, scale, cache.dtype, slots), untouched) if part.want.numel()]
+    return Expected(tuple(cache.shape), cache.dtype, tuple(before.shape), parts)
 
 
 def reference(
@@ -93,18 +102,25 @@ def reference(
     v_scale: float | None = None,
 ) -> tuple[Answer, ...]:
     live = (slots >= 0).nonzero()[:, 0]
-    k, v, targets = k.index_select(0, live), v.index_select(0, live), slots[live].long()
+    k, v = k.index_select(0, live), v.index_select(0, live)
+    targets = slots[live].long()
     if k_scale is None or v_scale is None:
         return written(k_cache, k, targets), written(v_cache, v, targets)
     return quantized(k_cache, k, targets, k_scale), quantized(v_cache, v, targets, v_scale)
 
 
-def spread(draw: Draw, count: int, among: int) -> Tensor:
-    """Distinct ids in no order, the last among them, since wraps and stray writes land at the ends."""
-    ids = draw.permutation(among - 1)[:count]
-    if count:
-        ids[int(draw.integers([1], count))] = among - 1
-    return ids
+def choose_slots(draw: Draw, order: str, tokens: int, block: int, count: int, has_padding: bool) -> Tensor:
+    """Among `count` slots. With padding, the first and last stay free, since that is where it tends to land."""
+    check_recipe(order, "scattered", "run")
+    if order == "run":
+        return torch.arange(tokens) + block // 2
+    if has_padding:
+        return 1 + draw.permutation(count - 2)[:tokens]
+    # Otherwise both are written.
+    chosen = spread(draw, tokens, count)
+    if 0 not in chosen and count - 1 not in chosen[:1]:
+        chosen[:1] = 0
+    return chosen
 
 
 def write(
@@ -118,32 +134,28 @@ def write(
     slots: str = "scattered",
     padding: str = "none",
 ) -> Call:
-    """Padding rows hold NaN. With padding, the first and last slot stay free, since that is where it tends to land."""
+    """Padding rows hold NaN."""
     blocks = blocks or tokens // block + 3
-    count, shape = blocks * block, (blocks, block, kv_heads, head)
+    shape = blocks, block, kv_heads, head
+    chosen = choose_slots(draw, slots, tokens, block, blocks * block, has_padding=padding != "none")
+    k = draw.normal((tokens, kv_heads, head), dtype)
+    v = draw.normal((tokens, kv_heads, head), dtype)
+    # Values that only a true copy keeps.
+    k[:, :, 1] = -0.0
+    v[:, :, 1] = torch.finfo(dtype).max
     index = torch.arange(tokens)
-    check_recipe(slots, "scattered", "run")
-    if slots == "run":
-        chosen = index + block // 2
-    elif padding == "none":
-        chosen = spread(draw, tokens, count)
-        if 0 not in chosen and count - 1 not in chosen[:1]:
-            chosen[:1] = 0
-    else:
-        chosen = 1 + draw.permutation(count - 2)[:tokens]
-    k, v = (draw.normal((tokens, kv_heads, head), dtype) for _ in "kv")
-    k[:, :, 1], v[:, :, 1] = -0.0, torch.finfo(dtype).max
-    padded = {"none": index < 0, "mixed": index % 3 == 0, "end": index >= tokens - 5, "all": index >= 0}[padding]
-    chosen[padded], k[padded], v[padded] = -1, math.nan, math.nan
+    is_padding = {"none": index < 0, "mixed": index % 3 == 0, "end": index >= tokens - 5, "all": index >= 0}[padding]
+    chosen[is_padding] = -1
+    k[is_padding] = v[is_padding] = math.nan
 
     def cache(fill: float) -> Tensor | Sparse:
         if math.prod(shape) <= SPARSE_FROM:
             return draw.signed(shape, dtype, 8, 16)
-        return Sparse(blocks, index[:0], torch.zeros(0, *shape[1:], dtype=dtype), fill)
+        no_ids = torch.zeros(0, dtype=torch.int64)
+        return Sparse(blocks, no_ids, torch.zeros(0, *shape[1:], dtype=dtype), fill)
 
-    return Call(
-        "write_kv_cache", {"k": k, "v": v, "k_cache": cache(7.0), "v_cache": cache(-9.0), "slots": chosen.int()}
-    )
+    args = {"k": k, "v": v, "k_cache": cache(7.0), "v_cache": cache(-9.0), "slots": chosen.int()}
+    return Call("write_kv_cache", args)
 
 
 def scaled_write(
@@ -154,15 +166,18 @@ def scaled_write(
     The two scales differ, unless they are 1 as without calibration.
     """
     call = write(draw, dtype, **shape)
+    # The quotients' exponents. No float8 has more than three bits of subnormals.
     lowest = -2 if cache == torch.int8 else int(math.log2(torch.finfo(cache).smallest_normal)) - 5
     highest = 17 if saturating else 6
     for name, factor in ("k", 1.0), ("v", 1.6):
-        own = 1.0 if scale == 1 else as_float32(scale * factor * draw.uniform([1], FP32, 1.0, 1.25)[0])
+        own_scale = 1.0 if scale == 1 else as_float32(scale * factor * draw.uniform([1], FP32, 1.0, 1.25)[0])
         exponents = lowest + draw.integers(call[name].shape, highest + 1 - lowest)
-        tokens = torch.ldexp(draw.signed(exponents.shape, FP32) * own, exponents).clamp(-SERVING_RANGE, SERVING_RANGE)
-        tokens[:, :, 1], tokens[call["slots"] < 0] = 0.0, math.nan
+        tokens = torch.ldexp(draw.signed(exponents.shape, FP32) * own_scale, exponents)
+        tokens.clamp_(-SERVING_RANGE, SERVING_RANGE)
+        tokens[:, :, 1] = 0.0
+        tokens[call["slots"] < 0] = math.nan
         stored = call[f"{name}_cache"].to(cache)
-        call = call.given(**{name: tokens.to(dtype), f"{name}_cache": stored, f"{name}_scale": own})
+        call = call.given(**{name: tokens.to(dtype), f"{name}_cache": stored, f"{name}_scale": own_scale})
     return call
 
 
@@ -182,22 +197,24 @@ def far_write(
     block: int = 16,
 ) -> Call:
     """Into caches of more than `2^bits` elements. Tokens are whole codes times their scale, so nothing is rounded."""
-    tokens, each, stored = 16, block * kv_heads * head, cache or dtype
-    ids = far.blocks(draw, tokens, bits, each)
+    tokens = 16
+    stored = cache or dtype
+    block_elements = block * kv_heads * head
+    ids = far.blocks(draw, tokens, bits, block_elements)
     offsets = draw.integers([tokens], block)
     # The very last slot, and those on either side of the limit.
     offsets[:3] = torch.tensor([block - 1, block - 1, 0])
-    held = far.with_landings(ids, each, stored)
+    held = far.with_landings(ids, block_elements, stored)
     scales = {"k_scale": 0.25, "v_scale": 2.0} if cache else {}
-    k, v = (
-        draw.signed((tokens, kv_heads, head), stored, 16, 120).to(dtype) * scales.get(name, 1.0)
-        for name in ("k_scale", "v_scale")
-    )
-    k_cache, v_cache = (
-        Sparse(far.elements(bits) // each, held, draw.signed((len(held), block, kv_heads, head), stored, 2, 8), None)
-        for _ in "kv"
-    )
-    args = {"k": k, "v": v, "k_cache": k_cache, "v_cache": v_cache, "slots": (ids * block + offsets).int()}
+
+    args: dict[str, Tensor | Sparse] = {}
+    for name in "k", "v":
+        codes = draw.signed((tokens, kv_heads, head), stored, 16, 120)
+        args[name] = codes.to(dtype) * scales.get(f"{name}_scale", 1.0)
+    for name in "k_cache", "v_cache":
+        content = draw.signed((len(held), block, kv_heads, head), stored, 2, 8)
+        args[name] = Sparse(far.elements(bits) // block_elements, held, content, None)
+    args["slots"] = (ids * block + offsets).int()
     return Call("write_kv_cache", args, scales)
 
 

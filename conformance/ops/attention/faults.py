@@ -3,10 +3,10 @@
 import math
 import os
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from backends.cpu import CpuBackend
@@ -22,22 +22,24 @@ from conformance.faults import (
     to_bits,
     truncated,
 )
-from conformance.ops.attention.flash import Flash, with_core
+from conformance.ops.attention import FORMS, UNPAGED
+from conformance.ops.attention.flash import Flash, by_exp2, with_core
 from conformance.ops.faults import EXCEPTIONS, changing
 
-ATTENTIONS = ["attention", "varlen_attention", "paged_attention"]
-DENSE, PACKED, PAGED = ([op] for op in ATTENTIONS)
-MASKING = DENSE + PACKED
+DENSE, PACKED, PAGED = ["attention"], ["varlen_attention"], ["paged_attention"]
 attend = CpuBackend().attend
 
-for op in ATTENTIONS:
+for op in FORMS:
     # MUST allows six roundings to 11 bits, and one to 8 bits is hardly more.
     EXCEPTIONS[op, "float32_through_bfloat16"] = "degraded"
 
 
-def core(name: str, kind: str, deserves: Deserves, ops: Iterable[str], kernel: Callable[..., Tensor]) -> None:
+def core(
+    name: str, kind: str, deserves: Deserves, ops: Iterable[str], kernel: Callable[..., Tensor], **where: str
+) -> None:
+    """These forms of attention, built on `kernel` in place of `attend`."""
     for op in ops:
-        add(name, kind, deserves, {op: with_core(op, kernel)})
+        add(name, kind, deserves, {op: with_core(op, kernel)}, **where)
 
 
 def if_bfloat16(t: Tensor, dtype: torch.dtype) -> Tensor:
@@ -50,16 +52,16 @@ def tf32(t: Tensor, dtype: torch.dtype) -> Tensor:
 
 FAST_SOFTMAX = Flash(raw_scores=if_bfloat16, scores=if_bfloat16, exp=lambda x, dtype: if_bfloat16(x, dtype).exp())
 
-core("maximum_starts_at_minus_5e4", "special", "failed", ATTENTIONS, Flash(first_maximum=-5e4))
+core("maximum_starts_at_minus_5e4", "special", "failed", FORMS, Flash(first_maximum=-5e4))
 core("maximum_starts_at_zero", "special", "failed", DENSE, Flash(first_maximum=0.0))
 core("maximum_of_first_tile", "range", "failed", PAGED, Flash(updates_maximum=False))
-core("sum_not_rescaled", "dropped", "failed", ATTENTIONS, Flash(tile=2048, rescales_sum=False))
+core("sum_not_rescaled", "dropped", "failed", FORMS, Flash(tile=2048, rescales_sum=False))
 core("hidden_tile_gives_nan", "special", "failed", DENSE, Flash(guards_hidden_tiles=False))
-core("mask_is_minus_1e4", "special", "failed", MASKING, Flash(hidden=-1e4))
+core("mask_is_minus_1e4", "special", "failed", UNPAGED, Flash(hidden=-1e4))
 core("mask_added_as_0_and_1", "dtype", "failed", DENSE, Flash(hidden=-1.0))
-core("padding_keys_count", "padding", "failed", ATTENTIONS, Flash(tile=64, pads_tiles=True))
+core("padding_keys_count", "padding", "failed", FORMS, Flash(tile=64, pads_tiles=True))
 core("epsilon_in_denominator", "precision", "degraded", DENSE, Flash(smallest_sum=1e-4))
-core("scores_stored", "range", "failed", ATTENTIONS, Flash(raw_scores=through))
+core("scores_stored", "range", "failed", FORMS, Flash(raw_scores=through))
 core("soft_cap_50", "convention", "failed", DENSE, Flash(scores=lambda s, _: 50 * (s / 50).tanh()))
 core("output_summed_in_storage", "precision", "failed", DENSE + PAGED, Flash(tile=64, running_output=if_bfloat16))
 core("weights_summed_in_storage", "precision", "failed", PACKED, Flash(tile=64, running_sum=if_bfloat16))
@@ -67,11 +69,11 @@ core("output_overflows_float16", "range", "failed", PAGED, Flash(running_output=
 core("weights_in_fp8", "precision", "failed", DENSE, Flash(weights=lambda p, _: through(p, torch.float8_e4m3fn)))
 core("weights_truncated", "precision", "degraded", DENSE, Flash(weights=lambda p, d: truncated(p, d).float()))
 core("light_keys_skipped", "precision", "failed", PAGED, Flash(exp=lambda x, _: x.exp() * (x > -9)))
-core("softmax_in_bfloat16", "precision", "degraded", ATTENTIONS, FAST_SOFTMAX)
+core("softmax_in_bfloat16", "precision", "degraded", FORMS, FAST_SOFTMAX)
 core("tf32", "precision", "degraded", DENSE, Flash(inputs=tf32))
 
 core("flash", "exact", "passed", DENSE, Flash(tile=256))
-core("by_exp2", "exact", "passed", PACKED, Flash(tile=1024, exp=lambda x, _: torch.exp2(x * math.log2(math.e))))
+core("by_exp2", "exact", "passed", PACKED, Flash(tile=1024, exp=by_exp2))
 core("backwards", "exact", "passed", PAGED, Flash(tile=128, backwards=True, sums_rounded_weights=True))
 core("gaudi_fast_mode", "MUST only", "passed-or-degraded", DENSE, FAST_SOFTMAX)
 core(
@@ -79,40 +81,106 @@ core(
 )
 
 
-def seeing(name: str, kind: str, ops: Iterable[str], rule: Callable[..., Tensor]) -> None:
-    """`rule(visible, query, position, key, causal, window)` gives the keys that the faulty kernel sees."""
+@dataclass(frozen=True)
+class Sight:
+    """What decides which keys a query sees. The tensors broadcast to `[B,H,Sq,Sk]`."""
 
-    def kernel(
-        q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool, window: int | None, mask: Tensor | None
-    ) -> Tensor:
-        queries, keys = q.shape[2], k.shape[2]
-        query, key = torch.arange(queries)[:, None], torch.arange(keys)
-        right = visible_keys(queries, keys, causal, window, mask, q.device)
-        seen = rule(key >= 0 if right is None else right, query, query + keys - queries, key, causal, window)
-        return attend(q, k, v, scale, False, None, seen)
-
-    core(name, kind, "failed", ops, kernel)
+    right: Tensor  #: What a correct kernel sees.
+    query: Tensor  #: The query's number.
+    position: Tensor  #: The query's place among the keys.
+    key: Tensor
+    causal: bool
+    window: int | None
 
 
-seeing("causal_top_left", "convention", MASKING, lambda m, i, p, j, c, w: m & (j <= i) if c else m)
-seeing("causal_strict", "convention", MASKING, lambda m, i, p, j, c, w: m & ((j < p) | (j == 0)) if c else m)
-seeing("causal_by_four_rows", "shape", MASKING, lambda m, i, p, j, c, w: m | (j > p) & (j <= p | 3) if c else m)
-seeing("causal_leaks_past_4096", "shape", MASKING, lambda m, i, p, j, c, w: m | (j == p + 1) & (p > 4096))
-seeing("causal_in_float16", "precision", DENSE, lambda m, i, p, j, c, w: m | (j > p) & (j.half() == p.half()))
-seeing("window_one_longer", "convention", MASKING, lambda m, i, p, j, c, w: m | (j == p - w) if w else m)
-seeing(
-    "window_by_tiles",
-    "padding",
-    MASKING,
-    lambda m, i, p, j, c, w: m | (j <= p - w) & (j >= p - w + 1 & ~15) if w else m,
-)
-seeing("mask_dropped_under_causal", "dropped", DENSE, lambda m, i, p, j, c, w: j <= p if c and not w else m)
-seeing("mask_of_first_batch", "dropped", DENSE, lambda m, i, p, j, c, w: m[:1] if m.dim() == 4 else m)
-seeing("mask_of_first_head", "dropped", DENSE, lambda m, i, p, j, c, w: m[:, :1] if m.dim() == 4 else m)
-seeing(
-    "last_key_of_long_sequence_dropped", "shape", ATTENTIONS, lambda m, i, p, j, c, w: m & ((j < j[-1:]) | (j < 2048))
-)
-seeing("one_key_at_a_split_dropped", "shape", ATTENTIONS, lambda m, i, p, j, c, w: m & (j != 20480))
+Rule = Callable[[Sight], Tensor]
+
+
+def seeing(ops: Iterable[str], kind: str) -> Callable[[Rule], Rule]:
+    """A fault whose function gives the keys that the kernel sees."""
+
+    def register(rule: Rule) -> Rule:
+        def kernel(
+            q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool, window: int | None, mask: Tensor | None
+        ) -> Tensor:
+            queries, keys = q.shape[2], k.shape[2]
+            query, key = torch.arange(queries)[:, None], torch.arange(keys)
+            right = visible_keys(queries, keys, causal, window, mask, q.device)
+            if right is None:
+                right = torch.ones(keys, dtype=torch.bool)
+            seen = rule(Sight(right, query, query + keys - queries, key, causal, window))
+            return attend(q, k, v, scale, False, None, seen)
+
+        core(rule.__name__, kind, "failed", ops, kernel)
+        return rule
+
+    return register
+
+
+@seeing(UNPAGED, "convention")
+def causal_top_left(at: Sight) -> Tensor:
+    return at.right & (at.key <= at.query) if at.causal else at.right
+
+
+@seeing(UNPAGED, "convention")
+def causal_strict(at: Sight) -> Tensor:
+    return at.right & ((at.key < at.position) | (at.key == 0)) if at.causal else at.right
+
+
+@seeing(UNPAGED, "shape")
+def causal_by_four_rows(at: Sight) -> Tensor:
+    if not at.causal:
+        return at.right
+    last_of_four = at.position // 4 * 4 + 3
+    return at.right | ((at.position < at.key) & (at.key <= last_of_four))
+
+
+@seeing(UNPAGED, "shape")
+def causal_leaks_past_4096(at: Sight) -> Tensor:
+    return at.right | ((at.key == at.position + 1) & (at.position > 4096))
+
+
+@seeing(DENSE, "precision")
+def causal_in_float16(at: Sight) -> Tensor:
+    return at.right | ((at.key > at.position) & (at.key.half() == at.position.half()))
+
+
+@seeing(UNPAGED, "convention")
+def window_one_longer(at: Sight) -> Tensor:
+    return at.right | (at.key == at.position - at.window) if at.window else at.right
+
+
+@seeing(UNPAGED, "padding")
+def window_by_tiles(at: Sight) -> Tensor:
+    if not at.window:
+        return at.right
+    first = at.position - at.window + 1
+    return at.right | ((first // 16 * 16 <= at.key) & (at.key < first))
+
+
+@seeing(DENSE, "dropped")
+def mask_dropped_under_causal(at: Sight) -> Tensor:
+    return at.key <= at.position if at.causal and not at.window else at.right
+
+
+@seeing(DENSE, "dropped")
+def mask_of_first_batch(at: Sight) -> Tensor:
+    return at.right[:1] if at.right.dim() == 4 else at.right
+
+
+@seeing(DENSE, "dropped")
+def mask_of_first_head(at: Sight) -> Tensor:
+    return at.right[:, :1] if at.right.dim() == 4 else at.right
+
+
+@seeing(FORMS, "shape")
+def last_key_of_long_sequence_dropped(at: Sight) -> Tensor:
+    return at.right & (at.key < max(2048, len(at.key) - 1))
+
+
+@seeing(FORMS, "shape")
+def one_key_at_a_split_dropped(at: Sight) -> Tensor:
+    return at.right & (at.key != 20480)
 
 
 def pairing(name: str, kind: str, rule: Callable[[Tensor, int, int], Tensor]) -> None:
@@ -121,56 +189,66 @@ def pairing(name: str, kind: str, rule: Callable[[Tensor, int, int], Tensor]) ->
     def kernel(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> Tensor:
         head, group = torch.arange(q.shape[1]), q.shape[1] // k.shape[1]
         read = rule(head, group, k.shape[1])
-        return (
-            attend(q, k, v, *options)
-            if torch.equal(read, head // group)
-            else attend(q, k[:, read], v[:, read], *options)
-        )
+        if not torch.equal(read, head // group):
+            k, v = k[:, read], v[:, read]
+        return attend(q, k, v, *options)
 
-    core(name, kind, "failed", ATTENTIONS, kernel)
+    core(name, kind, "failed", FORMS, kernel)
 
 
 pairing("heads_paired_by_remainder", "convention", lambda h, group, kv: h % kv)
 pairing("kv_head_per_tile_of_16", "shape", lambda h, group, kv: (h // 16 * 16 if group > 16 else h) // group)
 
 
-@fault(ATTENTIONS, "dropped")
+@fault(FORMS, "dropped")
 def default_scale(plain: Replacement, q: Tensor, *args: Tensor, **kwargs: Any) -> Any:
     return plain(q, *args, **kwargs | {"scale": q.shape[-1] ** -0.5})
 
 
-@fault(ATTENTIONS, "history")
+@fault(FORMS, "history")
 def keeps_scale_by_shape(plain: Replacement, *args: Tensor, scale: float, **kwargs: Any) -> Any:
-    return plain(*args, scale=remembered.setdefault(str([(a.shape, a.dtype) for a in args]), scale), **kwargs)
+    shapes = tuple((t.shape, t.dtype) for t in args)
+    return plain(*args, scale=remembered.setdefault(shapes, scale), **kwargs)
 
 
-@fault(ATTENTIONS, "shape")
+def first_channels(t: Tensor, count: int) -> Tensor:
+    """With zeros in the others."""
+    return t * (torch.arange(t.shape[-1]) < count)
+
+
+@fault(FORMS, "shape")
 def head_size_rounded_down_to_32(plain: Replacement, q: Tensor, *args: Tensor, **kwargs: Any) -> Any:
-    return plain(q * (torch.arange(q.shape[-1]) < q.shape[-1] // 32 * 32), *args, **kwargs)
+    return plain(first_channels(q, q.shape[-1] // 32 * 32), *args, **kwargs)
 
 
-@fault(ATTENTIONS, "unwritten")
+@fault(FORMS, "unwritten")
 def windowed_decode_unwritten(plain: Replacement, q: Tensor, *args: Tensor, **kwargs: Any) -> Any:
     decoding = q.shape[2] == 1 if q.dim() == 4 else len(q) <= len(args[-1])
     return torch.zeros_like(q) if kwargs.get("window") and decoding else plain(q, *args, **kwargs)
 
 
-@fault(ATTENTIONS, "special", "degraded")
+@fault(FORMS, "special", "degraded")
 def no_key_gives_nan(plain: Replacement, *args: Tensor, **kwargs: Any) -> Any:
     return changing(plain(*args, **kwargs), lambda out: out.masked_fill((out == 0).all(-1, keepdim=True), math.nan))
 
 
+def zeroed_from_empty_sequence(out: Tensor, totals: Tensor) -> Tensor:
+    empty = (totals.diff() == 0).nonzero()
+    if len(empty):
+        out[int(totals[empty[0]]) :] = 0
+    return out
+
+
 @fault("varlen_attention", "shape")
 def stops_at_empty_sequence(plain: Replacement, *args: Tensor, **kwargs: Any) -> Any:
-    out = plain(*args, **kwargs)
-    for empty in (args[3].diff() == 0).nonzero()[:1]:
-        out[int(args[3][empty]) :] = 0
-    return out
+    cu_seqlens_q = args[3]
+    return zeroed_from_empty_sequence(plain(*args, **kwargs), cu_seqlens_q)
 
 
 @fault("varlen_attention", "convention")
 def query_lengths_for_keys(plain: Replacement, *args: Tensor, **kwargs: Any) -> Any:
-    return plain(*args[:4], args[3] if len(args[0]) == len(args[1]) else args[4], **kwargs)
+    q, k, v, cu_seqlens_q, cu_seqlens_k = args
+    return plain(q, k, v, cu_seqlens_q, cu_seqlens_q if len(q) == len(k) else cu_seqlens_k, **kwargs)
 
 
 @fault("varlen_attention", "shape", "raises")
@@ -190,69 +268,3 @@ def loses_device_on_one_shape(plain: Replacement, q: Tensor, k: Tensor, v: Tenso
         remembered["lost"] = True
         raise Planted("device lost")
     return plain(q, k, v, **kwargs)
-
-
-def paging(name: str, kind: str, change: Callable[..., tuple[Tensor, Tensor]]) -> None:
-    """`change(table, lengths, block size)` gives the table and lengths that the plain kernel gets."""
-
-    def kernel(
-        plain: Replacement, q: Tensor, k: Tensor, v: Tensor, table: Tensor, lengths: Tensor, **kwargs: Any
-    ) -> Any:
-        return plain(q, k, v, *change(table, lengths, k.shape[1]), **kwargs)
-
-    add(name, kind, "failed", {"paged_attention": kernel})
-
-
-paging("length_rounded_up", "padding", lambda table, n, block: (table, (n + block - 1) // block * block))
-paging(
-    "full_last_block_dropped", "shape", lambda table, n, block: (table, n - block * ((n % block == 0) & (n > block)))
-)
-paging("block_id_in_15_bits", "int32", lambda table, n, block: (table % 32768, n))
-paging("blocks_taken_in_id_order", "dropped", lambda table, n, block: (table.sort().values, n))
-paging("first_16384_keys", "shape", lambda table, n, block: (table, n.clamp(max=16384)))
-
-
-@fault("paged_attention", "convention")
-def window_one_longer(plain: Replacement, *args: Tensor, scale: float, window: int | None = None) -> Any:
-    return plain(*args, scale=scale, window=window and window + 1)
-
-
-def whole_blocks(hidden: float) -> Replacement:
-    """Gathers whole blocks and hides stale slots by a bias, as Gaudi's decode does."""
-
-    def kernel(
-        _: Replacement,
-        q: Tensor,
-        k_cache: Tensor,
-        v_cache: Tensor,
-        table: Tensor,
-        lengths: Tensor,
-        *,
-        scale: float,
-        window: int | None = None,
-    ) -> Tensor:
-        out = torch.zeros(q.shape, dtype=q.dtype)
-        for row, length in enumerate(lengths.tolist()):
-            k, v = (
-                c[table[row, : -(-length // c.shape[1])]].flatten(0, 1).transpose(0, 1).float()
-                for c in (k_cache, v_cache)
-            )
-            key = torch.arange(k.shape[1])
-            bias = torch.where((key < length) & (key >= length - (window or length)), 0.0, hidden)
-            scores = q[row].float().unflatten(0, (len(k), -1)) @ k.mT * scale + bias
-            out[row] = (through(F.softmax(scores, -1), q.dtype) @ v).flatten(0, 1)
-        return out
-
-    return kernel
-
-
-def nan_as_1000(plain: Replacement, *args: Tensor, **kwargs: Any) -> Any:
-    """`edges.nan-slots` excuses a NaN, and no other garbage."""
-    out = plain(*args, **kwargs)
-    return out + 1000 if args[1].isnan().all(-1).any() else out
-
-
-add("stale_slots_biased_by_1e4", "padding", "failed", {"paged_attention": whole_blocks(-1e4)})
-add("nan_slots_become_large", "padding", "failed", {"paged_attention": nan_as_1000})
-add("nan_slots_leak", "padding", "degraded", {"paged_attention": whole_blocks(-math.inf)})
-add("whole_blocks", "MUST only", "passed-or-degraded", {"paged_attention": whole_blocks(-math.inf)})

@@ -23,6 +23,10 @@ def writing(name: str, kind: str, change: Callable[..., tuple[Tensor, Tensor, Te
     add(name, kind, "failed", {"write_kv_cache": kernel})
 
 
+def rarely_lost(k: Tensor, v: Tensor, slots: Tensor, _: int) -> tuple[Tensor, Tensor, Tensor]:
+    return k, v, slots if next(calls) % 1000 else torch.full_like(slots, -1)
+
+
 writing("padding_to_last_slot", "padding", lambda k, v, slots, count: (k, v, slots % count))
 writing("padding_to_slot_0", "padding", lambda k, v, slots, count: (k, v, slots.clamp(min=0)))
 writing("slot_0_is_padding", "padding", lambda k, v, slots, count: (k, v, slots - (slots == 0).int()))
@@ -30,9 +34,7 @@ writing("stops_at_padding", "padding", lambda k, v, slots, _: (k, v, slots.maske
 writing("slots_in_19_bits", "int32", lambda k, v, slots, count: (k, v, slots.fmod(1 << 19)))
 writing("first_65535_tokens", "int32", lambda k, v, slots, count: (k[:65535], v[:65535], slots[:65535]))
 writing("through_float16", "precision", lambda k, v, slots, count: (k, v.half().to(v.dtype), slots))
-writing(
-    "one_write_in_1000_is_lost", "race", lambda k, v, slots, _: (k, v, slots if next(calls) % 1000 else slots * 0 - 1)
-)
+writing("one_write_in_1000_is_lost", "race", rarely_lost)
 writing("loses_negative_zero", "special", lambda k, v, slots, count: (k + 0.0, v, slots))
 
 
@@ -49,8 +51,9 @@ def far_writes(name: str, change: Callable[[Tensor], Tensor], **where: str) -> N
 
     def kernel(plain: Replacement, k: Tensor, *args: Tensor, **scales: float) -> None:
         *others, slots = args
-        each = math.prod(k.shape[1:])
-        plain(k, *others, torch.where(slots < 0, slots, change(slots.long() * each) // each), **scales)
+        slot_elements = math.prod(k.shape[1:])
+        moved = change(slots.long() * slot_elements) // slot_elements
+        plain(k, *others, torch.where(slots < 0, slots, moved), **scales)
 
     add(name, "int32", "failed", {"write_kv_cache": kernel}, **where)
 
@@ -74,7 +77,8 @@ def also_written_where_it_wraps(plain: Replacement, k: Tensor, *args: Tensor, **
 
 @fault("write_kv_cache", "shape")
 def first_256_channels(plain: Replacement, *args: Tensor, **scales: float) -> None:
-    plain(*(t[..., :256] for t in args[:4]), args[4], **scales)
+    *others, slots = args
+    plain(*(t[..., :256] for t in others), slots, **scales)
 
 
 @fault("write_kv_cache", "dropped")
@@ -84,7 +88,8 @@ def k_scale_for_both(plain: Replacement, *args: Tensor, **scales: float) -> None
 
 @fault("write_kv_cache", "padding")
 def scaled_padding_to_slot_0(plain: Replacement, *args: Tensor, **scales: float) -> None:
-    plain(*args[:4], args[4].clamp(min=0) if scales else args[4], **scales)
+    *others, slots = args
+    plain(*others, slots.clamp(min=0) if scales else slots, **scales)
 
 
 def saturated(quotient: Tensor, dtype: torch.dtype) -> Tensor:

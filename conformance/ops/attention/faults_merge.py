@@ -9,10 +9,9 @@ import torch
 from torch import Tensor
 
 from conformance.faults import Deserves, Replacement, add, bfloat, fault, through, truncated, variant
-from conformance.ops.attention.flash import Rounding, exact
+from conformance.ops.attention.flash import LOG2E, Rounding, exact
 from conformance.ops.faults import EXCEPTIONS
 
-LOG2E = math.log2(math.e)
 # These would round the log-sum-exp to the output's dtype as well, and so be caught for its form alone.
 EXCEPTIONS["merge_attention", "truncates_result"] = None
 EXCEPTIONS["merge_attention", "sums_in_any_order"] = None
@@ -35,13 +34,16 @@ class Merge:
         def stored(t: Tensor) -> Tensor:
             return self.steps(t, out_a.dtype)
 
-        both, outs = self.log_sums(torch.stack([lse_a, lse_b])), torch.stack([out_a, out_b]).float()
+        both = self.log_sums(torch.stack([lse_a, lse_b]))
+        outs = torch.stack([out_a, out_b]).float()
         if self.clears_empty_parts:
             outs[both == -math.inf] = 0
         peak = self.peak(both)
         weights = stored(self.exp(stored(both - peak)))
         total = stored(weights.sum(0))
-        out, lse = stored(stored(weights / total)[..., None] * outs).sum(0), peak + stored(self.log(total))
+        shares = stored(weights / total)
+        out = stored(shares[..., None] * outs).sum(0)
+        lse = peak + stored(self.log(total))
         if self.guards_two_empty:
             is_empty = (both == -math.inf).all(0)
             out[is_empty], lse[is_empty] = 0, -math.inf
@@ -71,11 +73,12 @@ merging("in_storage", "MUST only", "passed-or-degraded", Merge(steps=through))
 @variant("merge_attention")
 def from_the_merged_lse(_: Replacement, out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor) -> Any:
     lse = torch.logaddexp2(lse_a * LOG2E, lse_b * LOG2E) / LOG2E
-    a, b = (
-        torch.where(own[..., None] == -math.inf, 0.0, (own - lse).exp()[..., None] * out)
-        for out, own in ((out_a, lse_a), (out_b, lse_b))
-    )
-    return (a + b).to(out_a.dtype), lse
+
+    def term(out: Tensor, own_lse: Tensor) -> Tensor:
+        share = (own_lse - lse).exp()
+        return torch.where(own_lse[..., None] == -math.inf, 0.0, share[..., None] * out)
+
+    return (term(out_a, lse_a) + term(out_b, lse_b)).to(out_a.dtype), lse
 
 
 @fault("merge_attention", "convention")

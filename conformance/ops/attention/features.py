@@ -33,7 +33,7 @@ def sinks_beside(draw: Draw, query: Tensor, keys: Tensor, scale: float, softcap:
     # Rounded, so that every host gives the same bits.
     level = scores.logsumexp(-1).flatten().round().float()
     offset = draw.uniform(level.shape, FP32, 0.5, 1.25)
-    offset[1::2] *= -1
+    offset[1::2] *= -1  # Heavier and lighter by turns.
     sinks = level + offset
     # A bfloat16 model keeps its sinks in bfloat16 too, and some kernels take no others.
     return sinks.bfloat16().float() if query.dtype == torch.bfloat16 else sinks
@@ -66,7 +66,8 @@ def padded(call: Call, rows: int, width: int) -> Call:
 
     Block 0 is the engine's null block, so a stale one is put there.
     """
-    table, lengths, size = call["block_table"], call["seq_lens"], call["k_cache"].shape[1]
+    table, lengths = call["block_table"], call["seq_lens"]
+    size = call["k_cache"].shape[1]
     stale = int(table[0, -1])
     caches = {name: torch.cat([call[name][stale : stale + 1], call[name]]) for name in ("k_cache", "v_cache")}
     wide = table.new_zeros(len(table) + rows, width)
@@ -94,7 +95,7 @@ def in_pages(call: Call, block: int) -> Call:
     """A causal packed call of one sequence, which fills its blocks, as a paged one."""
     k_cache, v_cache = (call[name].unflatten(0, (-1, block)) for name in "kv")
     table = torch.arange(len(k_cache), dtype=torch.int32)[None]
-    args = {"q": call["q"], "k_cache": k_cache, "v_cache": v_cache, "block_table": table}
+    lengths = call["cu_seqlens_k"].diff()
+    args = {"q": call["q"], "k_cache": k_cache, "v_cache": v_cache, "block_table": table, "seq_lens": lengths}
     options = {name: value for name, value in call.kwargs.items() if name != "causal"}
-    lengths = {"seq_lens": call["cu_seqlens_k"].diff()}
-    return Call("paged_attention", args | lengths, options | {"cu_seqlens_q": call["cu_seqlens_q"]})
+    return Call("paged_attention", args, options | {"cu_seqlens_q": call["cu_seqlens_q"]})

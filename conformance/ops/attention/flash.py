@@ -12,6 +12,8 @@ from backends.cpu import CpuBackend
 from backends.kernels import visible_keys
 from conformance.faults import Replacement, through
 
+LOG2E = math.log2(math.e)
+#: One step of a kernel: it takes float32 values and the call's dtype.
 Rounding = Callable[[Tensor, torch.dtype], Tensor]
 
 
@@ -19,8 +21,14 @@ def exact(t: Tensor, _: torch.dtype) -> Tensor:
     return t
 
 
+def by_exp2(t: Tensor, _: torch.dtype) -> Tensor:
+    return torch.exp2(t * LOG2E)
+
+
 @dataclass(frozen=True)
 class Flash:
+    """Attends to one tile of keys after another, with a running maximum, sum and output. The defaults are correct."""
+
     tile: int = 512
     backwards: bool = False
     inputs: Rounding = exact
@@ -41,6 +49,16 @@ class Flash:
     tanh: Callable[[Tensor], Tensor] = torch.tanh
     caps_hidden: bool = False
 
+    def capped_and_masked(
+        self, scores: Tensor, dtype: torch.dtype, softcap: float | None, seen: Tensor | None
+    ) -> Tensor:
+        bias = 0.0 if seen is None else torch.where(seen, 0.0, self.hidden)
+        if not softcap:
+            return scores + bias
+        if self.caps_hidden:
+            scores, bias = scores + bias, 0.0
+        return self.scores(softcap * self.tanh(scores / softcap), dtype) + bias
+
     def __call__(
         self,
         q: Tensor,
@@ -55,34 +73,38 @@ class Flash:
         lse: bool = False,
         unequal_heads: bool = False,
     ) -> Any:
-        def capped(scores: Tensor) -> Tensor:
-            return self.scores(softcap * self.tanh(scores / softcap), dtype) if softcap else scores
-
-        dtype, keys = q.dtype, k.shape[2]
+        dtype, rows, keys = q.dtype, q.shape[:3], k.shape[2]
         visible = visible_keys(q.shape[2], keys, causal, window, mask, q.device)
         grouped = self.inputs(q.float(), dtype).unflatten(1, (k.shape[1], -1)).flatten(2, 3)
-        maximum, total = torch.full((*q.shape[:3], 1), self.first_maximum), torch.zeros(*q.shape[:3], 1)
-        if sinks is not None:
-            maximum, total = sinks[:, None, None].expand_as(total), total + 1
-        out = torch.zeros(*q.shape[:3], v.shape[3])
-        for number, start in enumerate(range(0, keys, self.tile)[:: -1 if self.backwards else 1]):
-            k_tile, v_tile = (self.inputs(t[:, :, start : start + self.tile].float(), dtype) for t in (k, v))
-            raw = self.raw_scores(grouped @ k_tile.mT, dtype).view(*q.shape[:3], k_tile.shape[2])
-            scores = self.scores(raw * scale, dtype)
-            bias = 0.0 if visible is None else torch.where(visible[..., start : start + self.tile], 0.0, self.hidden)
-            scores = capped(scores + bias) if self.caps_hidden else capped(scores) + bias
-            latest = (
-                torch.maximum(maximum, scores.amax(-1, keepdim=True)) if self.updates_maximum or not number else maximum
-            )
-            shift = latest.nan_to_num(math.nan, neginf=0.0) if self.guards_hidden_tiles else latest
-            weights, rescale = self.exp(scores - shift, dtype), (maximum - shift).exp()
+        if sinks is None:
+            maximum, total = torch.full((*rows, 1), self.first_maximum), torch.zeros(*rows, 1)
+        else:
+            maximum, total = sinks[:, None, None].expand(*rows, 1), torch.ones(*rows, 1)
+        out = torch.zeros(*rows, v.shape[3])
+        starts = range(0, keys, self.tile)
+        for number, start in enumerate(reversed(starts) if self.backwards else starts):
+            tile, width = slice(start, start + self.tile), min(self.tile, keys - start)
+            k_tile, v_tile = (self.inputs(t[:, :, tile].float(), dtype) for t in (k, v))
+            raw = self.raw_scores(grouped @ k_tile.mT, dtype).view(*rows, width)
+            seen = None if visible is None else visible[..., tile]
+            scores = self.capped_and_masked(self.scores(raw * scale, dtype), dtype, softcap, seen)
+
+            previous = maximum
+            if self.updates_maximum or number == 0:
+                maximum = torch.maximum(maximum, scores.amax(-1, keepdim=True))
+            shift = maximum.nan_to_num(math.nan, neginf=0.0) if self.guards_hidden_tiles else maximum
+            rescale = (previous - shift).exp()
+            weights = self.exp(scores - shift, dtype)
             stored = self.weights(weights, dtype)
+
             added = (stored if self.sums_rounded_weights else weights).sum(-1, keepdim=True)
-            if self.pads_tiles:
-                added = added + (self.tile - k_tile.shape[2]) * (-shift).exp()
-            total = self.running_sum(total * (rescale if self.rescales_sum else 1) + added, dtype)
-            products = stored.view(*grouped.shape[:3], k_tile.shape[2]) @ v_tile
-            out, maximum = self.running_output(out * rescale + products.view(out.shape), dtype), latest
+            if self.pads_tiles:  # With keys that score 0.
+                added = added + (self.tile - width) * (-shift).exp()
+            if self.rescales_sum:
+                total = total * rescale
+            total = self.running_sum(total + added, dtype)
+            products = stored.view(*grouped.shape[:3], width) @ v_tile
+            out = self.running_output(out * rescale + products.view(out.shape), dtype)
         out = torch.where(total == 0, 0.0, out / (total + self.smallest_sum)).to(dtype)
         if not lse:
             return out
@@ -125,7 +147,8 @@ class Split:
             log_sums.append(log_sum)
         log_sums[0] += self.first_off_by
         if sinks is not None:
-            log_sums += [sinks[:, None].expand(q.shape[:3])] * (len(outs) if self.sink_in_each else 1)
+            copies = len(outs) if self.sink_in_each else 1
+            log_sums += [sinks[:, None].expand(q.shape[:3])] * copies
         stacked = torch.stack(log_sums)
         shares = stacked.softmax(0).masked_fill(stacked == -math.inf, 0.0)
         out = (shares[: len(outs), ..., None] * torch.stack(outs)).sum(0).to(q.dtype)

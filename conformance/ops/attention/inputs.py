@@ -7,15 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from conformance.ops.attention import far, features
-from conformance.ops.attention.cache import SPARSE_FROM, spread
+from conformance.ops.attention import far, features, pages
 from conformance.ops.attention.scores import LOUD, RECIPES, Batch, places
-from conformance.ops.declaration import Call, check_recipe
+from conformance.ops.declaration import Call, check_recipe, switched_on
 from conformance.oracle.draw import Draw
 from conformance.oracle.tensors import Sparse
 
+#: Those of q, and those of k and v.
 Heads = tuple[int, int]
-STALE_KEY, STALE_VALUE = 1.0, 9984.0
+#: Values are so much larger beside loud hidden keys, where even a small leak then shows.
+LOUD_VALUES = 4096
 
 
 def values(
@@ -32,10 +33,9 @@ def values(
     return RECIPES[recipe](draw, Batch(dtype, query_counts, key_counts, *heads, head, value))
 
 
-def options(scale: float, causal: bool = False, window: int | None = None, **others: Any) -> dict[str, Any]:
-    """An optional argument is passed only by the cases that need it."""
-    optional = {"causal": causal, "window": window} | others
-    return {"scale": scale} | {name: value for name, value in optional.items() if value}
+def unpaged_options(scale: float, causal: bool, window: int | None, **others: Any) -> dict[str, Any]:
+    """A window is always causal."""
+    return {"scale": scale} | switched_on(causal=causal or bool(window), window=window, **others)
 
 
 def sinks_for(
@@ -43,24 +43,31 @@ def sinks_for(
 ) -> Tensor:
     """For packed q and k. They suit the last query of the longest sequence, and outweigh the keys of most others."""
     longest = max(range(len(keys)), key=lambda number: (queries[number] > 0, keys[number]))
-    query, end = q[sum(queries[: longest + 1]) - 1], sum(keys[: longest + 1])
+    query = q[sum(queries[: longest + 1]) - 1]
+    end = sum(keys[: longest + 1])
     seen = min(keys[longest], kwargs.get("window", end))
     return features.sinks_beside(draw, query, k[end - seen : end], kwargs["scale"], kwargs.get("softcap"))
 
 
 def make_mask(draw: Draw, kind: str, shape: tuple[int, int, int, int]) -> Tensor:
-    """Random over the axes that `kind` names from b, h, q and k; or `late`, which hides whole tiles of leading keys."""
-    queries, keys = shape[2:]
+    """Random over the axes that `kind` names from b, h, q and k; or `late`, which hides whole tiles of leading keys.
+
+    It has four axes, as engines pass it. With `-short` after the name, the leading ones of size 1 are left out.
+    """
+    batch, _, queries, keys = shape
     if kind == "late":
-        first = draw.integers((shape[0], 1, queries, 1), keys // 8) + keys * 3 // 4 - queries
+        first = draw.integers((batch, 1, queries, 1), keys // 8) + keys * 3 // 4 - queries
         return torch.arange(keys) >= first
-    sizes = [size if axis in kind else 1 for axis, size in zip("bhqk", shape, strict=True)]
-    # A plain name has four axes, as engines pass it; with `-short` the leading ones of size 1 are left out.
+    axes = kind.removesuffix("-short")
+    check_recipe(axes, "k", "qk", "hk", "bk", "hqk", "bqk", "bhk", "bhqk")
+    sizes = [size if axis in axes else 1 for axis, size in zip("bhqk", shape, strict=True)]
     if kind.endswith("-short"):
-        sizes = sizes["bhqk".index(kind[0]) :]
+        sizes = sizes["bhqk".index(axes[0]) :]
     mask = draw.integers(sizes, 3) > 0
-    if "q" in kind:
-        mask[..., torch.arange(queries), torch.arange(keys - queries, keys).clamp(min=0)] = True
+    # Every query keeps a key: its own, or the first.
+    if "q" in axes:
+        own_keys = torch.arange(keys - queries, keys).clamp(min=0)
+        mask[..., torch.arange(queries), own_keys] = True
     else:
         mask[..., 0] = True
     return mask
@@ -84,11 +91,12 @@ def dense(
 ) -> Call:
     queries = keys if queries is None else queries
     q, k, v, scale = values(draw, recipe, dtype, [queries] * batch, [keys] * batch, heads, head, value)
-    args = {
-        name: t.unflatten(0, (batch, length)).transpose(1, 2).contiguous()
-        for name, t, length in (("q", q, queries), ("k", k, keys), ("v", v, keys))
-    }
-    kwargs = options(scale, causal or bool(window), window, softcap=softcap)
+
+    def heads_first(t: Tensor, length: int) -> Tensor:
+        return t.unflatten(0, (batch, length)).transpose(1, 2).contiguous()
+
+    args = {"q": heads_first(q, queries), "k": heads_first(k, keys), "v": heads_first(v, keys)}
+    kwargs = unpaged_options(scale, causal, window, softcap=softcap)
     if mask:
         kwargs["mask"] = make_mask(draw, mask, (batch, heads[0], queries, keys))
     if sinks:
@@ -118,26 +126,16 @@ def packed(
     queries = keys if queries is None else queries
     q, k, v, scale = values(draw, recipe, dtype, queries, keys, heads, head, value)
     args = {"q": q, "k": k, "v": v, "cu_seqlens_q": totals(queries), "cu_seqlens_k": totals(keys)}
-    kwargs = options(scale, causal or bool(window), window, softcap=softcap, lse=lse)
+    kwargs = unpaged_options(scale, causal, window, softcap=softcap, lse=lse)
     if sinks:
         kwargs["sinks"] = sinks_for(draw, q, k, queries, keys, kwargs)
     return Call("varlen_attention", args, kwargs)
 
 
-def block_table(ids: Tensor, needed: Tensor, spare_entry: bool) -> Tensor:
-    """`ids` has the blocks in use and then stale ones, the first of which the table's unused entries name."""
-    used = int(needed.sum())
-    width = max([1, *needed.tolist()]) + int(spare_entry)
-    is_used = torch.arange(width) < needed[:, None]
-    return ids[used].expand(len(needed), width).masked_scatter(is_used, ids[:used])
-
-
-def near_blocks(draw: Draw, used: int, blocks: int, each: int, spare_entry: bool) -> tuple[Tensor, Tensor]:
-    """The blocks in use followed by two stale ones; and those that the host holds, which in a small cache are all."""
-    ids = spread(draw, used + 2, blocks)
-    if spare_entry and used and blocks - 1 not in ids[:used]:
-        ids = ids.roll(2)
-    return ids, ids.sort().values if blocks * each > SPARSE_FROM else torch.arange(blocks)
+def behind_window(counts: Sequence[int], lengths: Tensor, window: int) -> Tensor:
+    """For sequences end to end with so many queries each, the keys that even the first query no longer sees."""
+    first_query = lengths - torch.tensor(counts)
+    return places(lengths) <= first_query.repeat_interleave(lengths) - window
 
 
 def paged(
@@ -167,36 +165,49 @@ def paged(
     counts = queries or [1] * len(keys)
     q, k, v, scale = values(draw, recipe, dtype, counts, keys, heads, head)
     lengths = torch.tensor(keys, dtype=torch.int64)
-    needed = (lengths + block - 1) // block
-    used, each, spare_entry = int(needed.sum()), block * heads[1] * head, stale != "none"
+
+    needed = pages.blocks_needed(lengths, block)
+    used = int(needed.sum())
+    block_shape = block, heads[1], head
+    block_elements = math.prod(block_shape)
+    spare_entry = stale != "none"
     if bits:
-        blocks, ids = far.elements(bits) // each, far.blocks(draw, used + 1, bits, each)
-        held = far.with_landings(ids, each, cache or dtype)
+        blocks = far.elements(bits) // block_elements
+        ids = far.blocks(draw, used + 1, bits, block_elements)
+        held = far.with_landings(ids, block_elements, cache or dtype)
     else:
         blocks = blocks or used + 3
-        ids, held = near_blocks(draw, used, blocks, each, spare_entry)
-    table = block_table(ids, needed, spare_entry)
-    fills = [math.nan] * 2 if stale == "nan" else [STALE_KEY, STALE_VALUE]
-    contents = [torch.full((len(held), block, heads[1], head), fill, dtype=dtype) for fill in fills]
-    owner, position = torch.arange(len(keys)).repeat_interleave(lengths), places(lengths)
+        ids, held = pages.near_blocks(draw, used, blocks, block_elements, spare_entry)
+    table = pages.block_table(ids[:used], ids[used], needed, spare_entry)
+
+    k_fill, v_fill = (math.nan, math.nan) if stale == "nan" else (pages.STALE_KEY, pages.STALE_VALUE)
+    k_blocks = torch.full((len(held), *block_shape), k_fill, dtype=dtype)
+    v_blocks = torch.full_like(k_blocks, v_fill)
     if stale == "loud":
-        q[..., 0], k[..., 0], contents[0][..., 0], scale = LOUD, 0.0, LOUD, 1.0
+        # The first channel gives a huge score to every key that must stay hidden, and nothing to the others.
+        scale = 1.0
+        q[..., 0] = k_blocks[..., 0] = LOUD
+        k[..., 0] = 0.0
         if window:
-            first_query = lengths - torch.tensor(counts)
-            k[position <= first_query[owner] - window, :, 0] = LOUD
-    if stale == "nan" and window:
+            k[behind_window(counts, lengths, window), :, 0] = LOUD
+    elif stale == "nan" and window:
         # An engine frees the slots that have left the window.
-        is_freed = position <= (lengths - torch.tensor(counts))[owner] - window
+        is_freed = behind_window(counts, lengths, window)
         k[is_freed] = v[is_freed] = math.nan
-    for content, tokens in zip(contents, (k, v), strict=True):
-        content[torch.searchsorted(held, table[owner, position // block]), position % block] = tokens
-    table[1:, :prefix] = table[:1, :prefix]
-    k_cache, v_cache = (
-        Sparse(blocks, held, content, None if bits else fill) if len(held) < blocks else content
-        for content, fill in zip(contents, fills, strict=True)
-    )
-    args = {"q": q, "k_cache": k_cache, "v_cache": v_cache, "block_table": table.int(), "seq_lens": lengths.int()}
-    kwargs = options(scale, window=window, softcap=softcap)
+    slots = pages.slots(table, lengths, block, held)
+
+    def cache_of(tokens: Tensor, content: Tensor, fill: float) -> Tensor | Sparse:
+        content.flatten(0, 1)[slots] = tokens
+        return content if len(held) == blocks else Sparse(blocks, held, content, None if bits else fill)
+
+    args = {
+        "q": q,
+        "k_cache": cache_of(k, k_blocks, k_fill),
+        "v_cache": cache_of(v, v_blocks, v_fill),
+        "block_table": pages.with_shared_prefix(table, prefix),
+        "seq_lens": lengths.int(),
+    }
+    kwargs = {"scale": scale} | switched_on(window=window, softcap=softcap)
     if sinks:
         kwargs["sinks"] = sinks_for(draw, q, k, counts, keys, kwargs)
     if queries:
@@ -226,35 +237,42 @@ def single(draw: Draw, op: str, dtype: torch.dtype, recipe: str, keys: int, quer
 
 
 def small(draw: Draw, op: str, dtype: torch.dtype, recipe: str = "normal", turn: int = 0, **shape: Any) -> Call:
-    """A small batch in any form. Another `turn` has the same shapes with other lengths, masks and scale."""
+    """A small batch in any form. `turn` 1 has the same shapes with other lengths, masks and scale."""
     shape = {"heads": (4, 2)} | shape
     if op == "attention":
         call = dense(draw, dtype, recipe, 2, queries=8, keys=24, mask="bqk", **shape)
     elif op == "varlen_attention":
-        call = packed(draw, dtype, recipe, [[9, 15], [13, 11]][turn], [[3, 7], [6, 4]][turn], causal=True, **shape)
+        keys, queries = ([13, 11], [6, 4]) if turn else ([9, 15], [3, 7])
+        call = packed(draw, dtype, recipe, keys, queries, causal=True, **shape)
     else:
         if turn and "queries" in shape:
             shape["queries"] = shape["queries"][::-1]
         past_a_block = max(128, shape.get("block", 0)) + 2
-        call = paged(draw, dtype, recipe, [[past_a_block, 40], [past_a_block + 1, 25]][turn], **shape)
+        keys = [past_a_block + 1, 25] if turn else [past_a_block, 40]
+        call = paged(draw, dtype, recipe, keys, **shape)
     if "softcap" in call.kwargs:
         call = call.given(softcap=call["softcap"] * (1 + turn))
     return call.given(scale=call["scale"] * (1 + turn / 2))
 
 
 def with_nan(draw: Draw, op: str, dtype: torch.dtype, argument: str) -> Call:
+    """One element of a live row of q, k or v is NaN."""
     call = single(draw, op, dtype, "normal", 128)
-    target = call[argument if argument in call.args else f"{argument}_cache"]
-    if target.dim() == 4 and op == "paged_attention":
-        target = target[int(call["block_table"][0, 0])]
-    target.view(-1)[3 * 128 + 5 if len(target.view(-1)) > 512 else 5] = math.nan
+    if argument in call.args:
+        rows = call[argument]
+    else:
+        first_block = int(call["block_table"][0, 0])
+        rows = call[f"{argument}_cache"][first_block]
+    rows.flatten(0, -2)[3, 5] = math.nan
     return call
 
 
 def loudly_hidden(call: Call) -> Call:
     """Give each key of a one-sequence call, up to a head's size of them, a huge score wherever it is hidden."""
-    is_dense = call.method == "attention"
-    q, k = (call[name][0] if is_dense else call[name].transpose(0, 1) for name in "qk")
+    if call.method == "attention":
+        q, k = call["q"][0], call["k"][0]
+    else:
+        q, k = call["q"].transpose(0, 1), call["k"].transpose(0, 1)
     queries, keys = q.shape[1], k.shape[1]
     behind = torch.arange(keys - queries, keys)[:, None] - torch.arange(keys)
     visible = behind < call.kwargs.get("window", keys)
@@ -262,13 +280,18 @@ def loudly_hidden(call: Call) -> Call:
         visible &= behind >= 0
     if "mask" in call.kwargs:
         visible = visible & call["mask"][0]
-    q[..., :keys], k[..., :keys] = LOUD * ~visible, LOUD * torch.eye(keys)
-    return call.given(v=call["v"] * 4096, scale=1.0)
+    # Each key has a channel to itself.
+    k[..., :keys] = LOUD * torch.eye(keys)
+    q[..., :keys] = LOUD * ~visible
+    return call.given(v=call["v"] * LOUD_VALUES, scale=1.0)
 
 
 def loud_neighbours(call: Call) -> Call:
     """Give the keys of a packed prefill a huge score for the queries of every other sequence."""
     lengths = call["cu_seqlens_k"].diff().long()
-    own = torch.eye(len(lengths)).repeat_interleave(lengths, 0)[:, None]
-    call["q"][..., : len(lengths)], call["k"][..., : len(lengths)] = LOUD * (1 - own), LOUD * own
-    return call.given(v=call["v"] * 4096, scale=1.0)
+    sequences = len(lengths)
+    # Each sequence has a channel to itself.
+    own = torch.eye(sequences).repeat_interleave(lengths, 0)[:, None]
+    call["k"][..., :sequences] = LOUD * own
+    call["q"][..., :sequences] = LOUD * (1 - own)
+    return call.given(v=call["v"] * LOUD_VALUES, scale=1.0)

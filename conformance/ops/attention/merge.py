@@ -46,16 +46,19 @@ def reference(out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor) -> tup
     u, c, tiny = roundoff(out_a.dtype), coarse_roundoff(out_a.dtype), underflow(out_a.dtype)
     rows, head = lse_a.numel(), out_a.shape[2]
     both = torch.stack([lse_a, lse_b]).double().view(2, rows, 1)
-    ignored, lse = both == -math.inf, both.logsumexp(0)
-    log_share = (both - lse).masked_fill(ignored, -math.inf)
-    share, gap = log_share.exp(), log_share.nan_to_num(0.0, 0.0, 0.0).abs()
-    size = lse.abs().nan_to_num(0.0, 0.0)
+    is_empty = both == -math.inf
+    lse = both.logsumexp(0)
+    log_share = (both - lse).masked_fill(is_empty, -math.inf)
+    share = log_share.exp()
+    # An empty part has no share to be wrong about.
+    gap = log_share.nan_to_num(nan=0.0, posinf=0.0, neginf=0.0).abs()
+    size = lse.abs().nan_to_num(nan=0.0, posinf=0.0)
     # A change of base rounds each log-sum-exp, and so does a kernel that measures from the merged one.
     error = exp_error(gap) + 4 * U32 * (size + gap)
 
     def part(where: slice) -> Part:
         outs = torch.stack([out.reshape(rows, head)[where] for out in (out_a, out_b)]).double()
-        outs.masked_fill_(ignored[:, where], 0.0)
+        outs.masked_fill_(is_empty[:, where], 0.0)
         shares, sizes = share[:, where], outs.abs()
         want = (shares * outs).sum(0)
 
@@ -70,10 +73,8 @@ def reference(out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor) -> tup
 
     # MUST rounds the gap, exp, the sum and its logarithm, but neither log-sum-exp.
     log_sum = Part((slice(0, rows),), lse, (8 * size + 16) * U32, lambda: torch.full_like(lse, 4 * c))
-    return (
-        Expected(tuple(out_a.shape), out_a.dtype, (rows, head), map(part, chunks(rows, 2 * head))),
-        Expected(tuple(lse_a.shape), FP32, (rows, 1), [log_sum]),
-    )
+    out = Expected(tuple(out_a.shape), out_a.dtype, (rows, head), map(part, chunks(rows, 2 * head)))
+    return out, Expected(tuple(lse_a.shape), FP32, (rows, 1), [log_sum])
 
 
 def typical(
@@ -103,6 +104,7 @@ def with_empty_parts(call: Call, garbage: float) -> Call:
     """By turns, the first part, the second, both or neither has no key and holds garbage."""
     tokens, heads = call["lse_a"].shape
     turn = torch.arange(tokens)[:, None] + torch.arange(heads) // 2
-    for part, is_empty in ("a", turn % 2 == 0), ("b", turn % 4 < 2):
-        call[f"lse_{part}"][is_empty], call[f"out_{part}"][is_empty] = -math.inf, garbage
+    for part, is_empty in {"a": turn % 2 == 0, "b": turn % 4 < 2}.items():
+        call[f"lse_{part}"][is_empty] = -math.inf
+        call[f"out_{part}"][is_empty] = garbage
     return call

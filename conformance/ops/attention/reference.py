@@ -9,8 +9,11 @@ import torch
 from torch import Tensor
 
 from conformance.ops.attention.softmax import PLAIN, Extras, attend
-from conformance.oracle.rounding import Expected, Part, chunks
+from conformance.oracle.rounding import CHUNK, Expected, Part, chunks
 from conformance.oracle.tensors import Sparse, bits
+
+#: With fewer rows of q at a time, passes over long keys would outweigh the products.
+LEAST_ROWS = 128
 
 
 def sequences(
@@ -26,20 +29,27 @@ def sequences(
     """Parts over q `[N,G,Sq,D]`, for k and v `[N,Sk,D]` and a mask `[N,G,Sq,Sk]`."""
     count, group, queries, head = q.shape
     length = k.shape[1]
-    for batch in chunks(count, max(group * queries * max(length, head), length * head)):
+    row_size = max(length, head)
+    for batch in chunks(count, max(group * queries * row_size, length * head)):
         of_batch = extras
         if extras.sinks is not None:
             by_kv_head = extras.sinks.reshape(-1, group, 1, 1)
-            of_batch = replace(extras, sinks=by_kv_head[torch.arange(count)[batch] % len(by_kv_head)])
-        # At least 128 rows at a time, or passes over long keys would outweigh the products.
-        for rows in chunks(queries, min(max(length, head), 1024) * group):
-            first, last = rows.start + length - queries, rows.stop + length - queries
-            low = max(0, first - window + 1) if window else 0
-            high = max(0, last) if causal else length
+            kv_heads = torch.arange(count)[batch] % len(by_kv_head)
+            of_batch = replace(extras, sinks=by_kv_head[kv_heads])
+        for rows in chunks(queries, min(row_size, CHUNK // LEAST_ROWS) * group):
+            # The queries are the last of their sequence. Only the keys that some of these may see take part.
+            first_position = rows.start + length - queries
+            end_position = rows.stop + length - queries
+            low = max(0, first_position - window + 1) if window else 0
+            high = max(0, end_position) if causal else length
             visible = None if mask is None else mask[batch, :, rows, low:high]
-            if causal and last - first > 1:
-                visible = torch.ones(last - first, high - low, dtype=torch.bool) if visible is None else visible
-                visible = visible.tril(first - low).triu_(first - low + 1 - (window or length + 1))
+            if causal and rows.stop - rows.start > 1:
+                if visible is None:
+                    visible = torch.ones(rows.stop - rows.start, high - low, dtype=torch.bool)
+                own_diagonal = first_position - low
+                visible = visible.tril(own_diagonal)
+                if window:
+                    visible.triu_(own_diagonal - window + 1)
             part = attend(q[batch, :, rows], k[batch, low:high], v[batch, low:high], visible, scale, of_batch)
             yield replace(part, where=(batch, slice(0, group), rows))
 
@@ -57,12 +67,14 @@ def attention(
     sinks: Tensor | None = None,
 ) -> Expected:
     batch, heads, queries, head = q.shape
-    grouped = batch * k.shape[1], heads // k.shape[1], queries
+    _, kv_heads, keys, value_size = v.shape
+    # Each KV head of each sequence counts as a sequence.
+    grouped = batch * kv_heads, heads // kv_heads, queries
     if mask is not None:
-        mask = mask.expand(batch, heads, queries, k.shape[2]).reshape(*grouped, k.shape[2])
-    k, v, extras = k.flatten(0, 1), v.flatten(0, 1), Extras(softcap, sinks)
-    parts = sequences(q.reshape(*grouped, head), k, v, scale, causal, window, mask, extras)
-    return Expected((batch, heads, queries, v.shape[2]), q.dtype, (*grouped, v.shape[2]), parts)
+        mask = mask.expand(batch, heads, queries, keys).reshape(*grouped, keys)
+    k, v = k.flatten(0, 1), v.flatten(0, 1)
+    parts = sequences(q.reshape(*grouped, head), k, v, scale, causal, window, mask, Extras(softcap, sinks))
+    return Expected((batch, heads, queries, value_size), q.dtype, (*grouped, value_size), parts)
 
 
 def by_length(*lengths: Tensor) -> Iterator[tuple[list[int], Tensor]]:
@@ -88,6 +100,7 @@ def packed(
 ) -> Iterator[Part]:
     """Parts over the output `[T*H,D]`, for sequences with the queries `q[tokens]` and k and v `[N,Sk,Hkv,D]`."""
     heads = torch.arange(q.shape[1]).view(k.shape[2], -1, 1)
+    # `[N*Hkv,G,Sq]`: each KV head of each sequence counts as a sequence.
     rows = (tokens[:, None, None] * q.shape[1] + heads).flatten(0, 1)
     k, v = (t.transpose(1, 2).flatten(0, 1) for t in (k, v))
     for part in sequences(take(q.flatten(0, 1), rows), k, v, scale, causal, window, None, extras):
@@ -99,9 +112,9 @@ def take(t: Tensor, rows: Tensor) -> Tensor:
     return t.index_select(0, rows.flatten()).view(*rows.shape, *t.shape[1:])
 
 
-def token_major_output(q: Tensor, parts: Iterator[Part], head: int | None = None) -> Expected:
-    head = head or q.shape[2]
-    return Expected((*q.shape[:2], head), q.dtype, (len(q) * q.shape[1], head), parts)
+def token_major_output(q: Tensor, parts: Iterator[Part], value_size: int) -> Expected:
+    tokens, heads, _ = q.shape
+    return Expected((tokens, heads, value_size), q.dtype, (tokens * heads, value_size), parts)
 
 
 def varlen_attention(
@@ -151,12 +164,14 @@ def paged_attention(
     v_scale: float | None = None,
 ) -> Expected:
     totals = torch.arange(len(q) + 1) if cu_seqlens_q is None else cu_seqlens_q
-    size, extras = k_cache.shape[1], Extras(softcap, sinks, dequantized=k_scale is not None)
+    size = k_cache.shape[1]
+    extras = Extras(softcap, sinks, dequantized=k_scale is not None)
 
     def parts() -> Iterator[Part]:
         for (queries, length), members in by_length(totals.diff(), seq_lens):
             if not queries:
                 continue
+            # The blocks behind a window may have been freed.
             first = max(0, length - queries + 1 - window) if window else 0
             skipped = first // size
             blocks = block_table[members, skipped : math.ceil(length / size)].long()
@@ -167,4 +182,4 @@ def paged_attention(
             tokens = totals[members, None] + torch.arange(queries)
             yield from packed(q, tokens, k, v, scale, True, window, extras)
 
-    return token_major_output(q, parts())
+    return token_major_output(q, parts(), q.shape[2])

@@ -56,6 +56,8 @@ from conformance.oracle.rounding import U32, Part, chunks, coarse_roundoff, exp_
 LIGHTEST = 1e-20
 #: Up to this error in a score, the softmax is close enough to linear.
 LINEAR = 0.25
+#: The largest arguments of exp in float64 and of cosh in float32, which keep sums and squares of them finite.
+EXP_LIMIT, COSH_LIMIT = 300, 20
 
 
 @dataclass(frozen=True)
@@ -71,21 +73,28 @@ class Extras:
 PLAIN = Extras()
 
 
-def widened(t: Tensor, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
-    """k or v `[N,Sk,D]`, a few keys at a time so that they stay in cache. In float32, for the bound: their sizes."""
-    for keys in chunks(t.shape[1], len(t) * t.shape[2]):
-        yield keys, t[:, keys].double() if dtype == torch.float64 else t[:, keys].abs().float()
+def sizes(t: Tensor) -> Tensor:
+    """Keys or values as the bound takes them."""
+    return t.abs().float()
 
 
-def against(q: Tensor, k: Tensor) -> Tensor:
-    """`[N,G,Sq,D]` times the transposed keys."""
-    products = [q.flatten(1, 2) @ part.mT for _, part in widened(k, q.dtype)]
-    return (torch.cat(products, -1) if len(products) > 1 else products[0]).unflatten(1, q.shape[1:3])
+def runs_of_keys(t: Tensor) -> Iterator[slice]:
+    """Over k or v `[N,Sk,D]`, so few at a time that they stay in cache when they are widened."""
+    return chunks(t.shape[1], len(t) * t.shape[2])
 
 
-def weighted(p: Tensor, v: Tensor) -> Tensor:
-    """`[N,G,Sq,Sk]` times the values. A further column, which is the sink's, has none."""
-    products = (p.flatten(1, 2)[..., keys] @ part for keys, part in widened(v, p.dtype))
+def against(q: Tensor, k: Tensor, read: Callable[[Tensor], Tensor] = Tensor.double) -> Tensor:
+    """`[N,G,Sq,D]` times the transposed keys, as `read` gives them."""
+    rows = q.flatten(1, 2)
+    products = [rows @ read(k[:, keys]).mT for keys in runs_of_keys(k)]
+    whole = torch.cat(products, -1) if len(products) > 1 else products[0]
+    return whole.unflatten(1, q.shape[1:3])
+
+
+def weighted(p: Tensor, v: Tensor, read: Callable[[Tensor], Tensor] = Tensor.double) -> Tensor:
+    """`[N,G,Sq,Sk]` times the values, as `read` gives them. A further column, which is the sink's, has none."""
+    rows = p.flatten(1, 2)
+    products = (rows[..., keys] @ read(v[:, keys]) for keys in runs_of_keys(v))
     return reduce(Tensor.add_, products).unflatten(1, p.shape[1:3])
 
 
@@ -96,24 +105,26 @@ def large_score_effect(scores: Tensor, error: Tensor, v: Tensor, want: Tensor) -
     top = log_p.argmax(-1, keepdim=True)
     anchor = error.gather(-1, top)
     error = torch.where(anchor > LINEAR, (error + anchor).scatter_(-1, top, 0.0), error)
-    weights = (log_p + error).clamp_(max=300).exp_().sub_(log_p.exp()).clamp_(min=0)
+    weights = (log_p + error).clamp_(max=EXP_LIMIT).exp_().sub_(log_p.exp()).clamp_(min=0)
     weights /= (log_p - error).exp_().sum(-1, keepdim=True)
     moved = weighted(weights, v.abs()) + weights.sum(-1, keepdim=True) * want.abs()
     # However wrong the weights are, the output stays between the values.
-    low, high = (end[:, None, None] for end in v.aminmax(dim=1))
-    if scores.shape[-1] > v.shape[1]:
+    low, high = v.amin(1)[:, None, None], v.amax(1)[:, None, None]  # Many times quicker than `aminmax`.
+    has_sink = scores.shape[-1] > v.shape[1]
+    if has_sink:
         low, high = low.clamp(max=0), high.clamp(min=0)
     return torch.minimum(moved, torch.maximum(high - want, want - low))
 
 
 def through_cap(error: Tensor, raw: Tensor, softcap: float) -> Tensor:
     """What a soft cap leaves of an error in the raw scores, by its steepest slope within that error."""
-    slope = ((raw.abs().float() - error).clamp_(min=0) / softcap).clamp_(max=20).cosh_().pow_(-2)
+    nearest_zero = (raw.abs().float() - error).clamp_(min=0)
+    slope = (nearest_zero / softcap).clamp_(max=COSH_LIMIT).cosh_().pow_(-2)
     return (error * slope).clamp_(max=2 * softcap)
 
 
-def with_column(t: Tensor, column: Tensor | None) -> Tensor:
-    return t if column is None else torch.cat([t, column.to(t.dtype).expand(*t.shape[:-1], 1)], -1)
+def with_column(t: Tensor, column: Tensor) -> Tensor:
+    return torch.cat([t, column.to(t.dtype).expand(*t.shape[:-1], 1)], -1)
 
 
 @dataclass
@@ -126,7 +137,7 @@ class Softmax:
     error: Tensor  #: Of each score, under SHOULD.
     coarse_error: Callable[[], Tensor]  #: The same under MUST.
     count: Tensor | int  #: The keys that each query sees.
-    keyless: Tensor | None
+    keyless: Tensor | None  #: The queries that see none, if there are any. Their other fields mean nothing.
 
 
 def softmax(q: Tensor, k: Tensor, visible: Tensor | None, scale: float, extras: Extras) -> Softmax:
@@ -141,11 +152,14 @@ def softmax(q: Tensor, k: Tensor, visible: Tensor | None, scale: float, extras: 
             keyless = count == 0
             visible = visible | keyless
         scores.masked_fill_(~visible, -math.inf)
-    scores = with_column(scores, sinks)
+    if sinks is not None:
+        scores = with_column(scores, sinks)
     p = scores.softmax(-1)
-    weight, q_size = p.float().clamp_(min=LIGHTEST), q.float().abs()
-    terms, channels = against(q_size * abs(scale), k), q_size.sign().sum(-1, keepdim=True)
+    weight = p.float().clamp_(min=LIGHTEST)
+    q_size = sizes(q)
+    terms = against(q_size * abs(scale), k, sizes)
     # Adding zero is exact, so only a query's other channels count.
+    channels = q_size.sign().sum(-1, keepdim=True)
     of_terms = (channels + 8) * U32 + (roundoff(q.dtype) if extras.dequantized else 0.0)
     # -log p is at least the gap to the maximum.
     of_exp = exp_error(weight.log())
@@ -155,7 +169,8 @@ def softmax(q: Tensor, k: Tensor, visible: Tensor | None, scale: float, extras: 
         if softcap:
             # A tanh that is made from exp has an absolute error.
             error = through_cap(error + of_raw * raw.abs().float(), raw, softcap) + 8 * U32 * softcap
-        error = with_column(error, None if sinks is None else 8 * U32 * sinks.abs())
+        if sinks is not None:
+            error = with_column(error, 8 * U32 * sinks.abs())
         return error.add_(of_exp).nan_to_num_(0.0)
 
     error = error_with(of_terms, 0.0)
@@ -176,18 +191,20 @@ def output(soft: Softmax, v: Tensor, dtype: torch.dtype, dequantized: bool) -> P
     u, c, tiny = roundoff(dtype), coarse_roundoff(dtype), underflow(dtype)
     weight, count, keyless = soft.weight, soft.count, soft.keyless
     want = weighted(soft.p, v)
-    size, summing = want.abs(), (count + 32) * U32
+    size = want.abs()
+    summing = (count + 32) * U32
 
     def total(error: Tensor, of_p: float, of_want: float, of_tiny: float) -> Tensor:
+        """The bound, for these errors of the scores and roundings of each probability, the output and near zero."""
         relative = of_want + summing + count * of_tiny
         if (worst := float(error.max())) > LINEAR:
             moved = large_score_effect(soft.scores, error.double(), v, want) * (1 + of_p + of_want)
-            return moved + relative * size + weighted(weight * (of_p + summing) + of_tiny, v) + of_tiny
+            return moved + relative * size + weighted(weight * (of_p + summing) + of_tiny, v, sizes) + of_tiny
         # exp(e) - 1, over a denominator of at least exp(-worst), is below e * (1 + 2 worst).
         effect = (error * weight).mul_(1 + 2 * worst)
         relative = effect.sum(-1, keepdim=True).double() + relative
         effect.addcmul_(weight, torch.as_tensor(of_p + summing)).add_(of_tiny)
-        return weighted(effect, v).add_(of_tiny).double().addcmul_(relative, size)
+        return weighted(effect, v, sizes).add_(of_tiny).double().addcmul_(relative, size)
 
     # Each probability is rounded once, in the weighted sum and perhaps in the denominator; then the output is.
     value_roundings = int(dequantized)
@@ -197,9 +214,10 @@ def output(soft: Softmax, v: Tensor, dtype: torch.dtype, dequantized: bool) -> P
         must = total(soft.coarse_error(), (6 + 2 * value_roundings) * c, 4 * c, 2 * tiny) + count * tiny
         return (must - bound).clamp_(min=0)
 
-    if keyless is not None:
-        want, bound = want.masked_fill(keyless, 0.0), bound.masked_fill(keyless, 0.0)
-    return Part((), want, bound, coarse, None if keyless is None else keyless.expand_as(want))
+    if keyless is None:
+        return Part((), want, bound, coarse)
+    want, bound = want.masked_fill(keyless, 0.0), bound.masked_fill(keyless, 0.0)
+    return Part((), want, bound, coarse, keyless=keyless.expand_as(want))
 
 
 def log_sum_of_no_key(q: Tensor, sinks: Tensor | None) -> Part:
@@ -218,12 +236,13 @@ def log_sum(soft: Softmax, q: Tensor, sinks: Tensor | None) -> Part:
         moved = (log_p + error).logsumexp(-1, keepdim=True)
         return moved + of_sum + (soft.count + 32) * U32 + soft.count * of_tiny + 8 * U32 * want.abs()
 
+    bound = total(soft.error, u * (1 + 2 * u), tiny)
+
     def coarse() -> Tensor:
         # MUST also rounds the logarithm of the sum, and the result.
         rounded = c * (want.abs() - log_p.amax(-1, keepdim=True))
         return total(soft.coarse_error(), 4 * c, 2 * tiny) + rounded - bound
 
-    bound = total(soft.error, u * (1 + 2 * u), tiny)
     if (keyless := soft.keyless) is None:
         return Part((), want, bound, coarse)
     alone = log_sum_of_no_key(q, sinks)
@@ -235,12 +254,14 @@ def log_sum(soft: Softmax, q: Tensor, sinks: Tensor | None) -> Part:
     )
 
 
+def output_of_no_key(*shape: int) -> Part:
+    zeros = torch.zeros(shape, dtype=torch.float64)
+    return Part((), zeros, zeros, lambda: zeros, keyless=zeros == 0)
+
+
 def attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None, scale: float, extras: Extras = PLAIN) -> Part:
     """q `[N,G,Sq,D]` over k `[N,Sk,D]` and v `[N,Sk,Dv]`. `visible` broadcasts to `[N,G,Sq,Sk]`."""
-    if k.shape[1]:
-        soft = softmax(q, k, visible, scale, extras)
-        return log_sum(soft, q, extras.sinks) if extras.lse else output(soft, v, q.dtype, extras.dequantized)
-    if extras.lse:
-        return log_sum_of_no_key(q, extras.sinks)
-    zeros = torch.zeros(*q.shape[:-1], v.shape[-1], dtype=torch.float64)
-    return Part((), zeros, zeros, lambda: zeros, zeros == 0)
+    if not k.shape[1]:
+        return log_sum_of_no_key(q, extras.sinks) if extras.lse else output_of_no_key(*q.shape[:-1], v.shape[-1])
+    soft = softmax(q, k, visible, scale, extras)
+    return log_sum(soft, q, extras.sinks) if extras.lse else output(soft, v, q.dtype, extras.dequantized)

@@ -2,29 +2,30 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from backends.kernels import spans
+from backends.kernels import heads_first, spans
 from backends.kernels.latent import keys_of
-from conformance.faults import (
-    Deserves,
-    Replacement,
-    add,
-    calls,
-    fault,
-    remembered,
-    through,
-    to_bits,
-    variant,
+from conformance.faults import Deserves, Replacement, add, calls, fault, through, to_bits, variant
+from conformance.ops.attention.faults import (
+    FAST_SOFTMAX,
+    default_scale,
+    first_channels,
+    if_bfloat16,
+    keeps_scale_by_shape,
+    no_key_gives_nan,
+    zeroed_from_empty_sequence,
 )
-from conformance.ops.attention.faults import FAST_SOFTMAX, if_bfloat16
-from conformance.ops.attention.flash import Flash
+from conformance.ops.attention.faults_paged import positioning
+from conformance.ops.attention.flash import Flash, by_exp2
 from conformance.ops.faults import EXCEPTIONS
 
-LATENT, INDEXER = BOTH = "latent_attention", "index_scores"
+LATENT, INDEXER = "latent_attention", "index_scores"
+BOTH = [LATENT, INDEXER]
 
 # MUST allows six roundings to 11 bits, and one to 8 bits is hardly more.
 EXCEPTIONS[LATENT, "float32_through_bfloat16"] = "degraded"
@@ -41,18 +42,22 @@ def core(name: str, kind: str, deserves: Deserves, attend: Callable[..., Tensor]
     def kernel(
         _: Replacement, q: Tensor, cache: Tensor, table: Tensor, lengths: Tensor, *, scale: float, **options: Any
     ) -> Tensor:
-        size, indices, block = options["value_size"], options.get("indices"), cache.shape[1]
+        size, indices = options["value_size"], options.get("indices")
+        totals = options.get("cu_seqlens_q", torch.arange(len(q) + 1))
+        block = cache.shape[1]
         out = torch.zeros(*q.shape[:2], size, dtype=q.dtype)
-        for row, tokens in enumerate(spans(options.get("cu_seqlens_q", torch.arange(len(q) + 1)))):
+        for row, tokens in enumerate(spans(totals)):
             length, queries = int(lengths[row]), tokens.stop - tokens.start
             if not (length and queries):
                 continue
             if indices is None:
                 keys = keys_of(cache, table[row : row + 1], length)[None]
-                result = attend(q[tokens].transpose(0, 1)[None], keys, keys, scale, True, None, None)[0].transpose(0, 1)
+                result = attend(heads_first(q[tokens]), keys, keys, scale, True, None, None)[0].transpose(0, 1)
             else:
-                seen = (indices[tokens] >= 0) & (indices[tokens] <= torch.arange(length - queries, length)[:, None])
-                read = indices[tokens] * seen
+                # Each query is a sequence of its own, over the keys that it chose.
+                chosen, position = indices[tokens], torch.arange(length - queries, length)[:, None]
+                seen = (chosen >= 0) & (chosen <= position)
+                read = chosen * seen
                 keys = cache[table[row, read // block], read % block][:, None]
                 result = attend(q[tokens, :, None], keys, keys, scale, False, None, seen[:, None, None])[:, :, 0]
             out[tokens] = result[..., :size]
@@ -73,19 +78,13 @@ core("keys_in_fp8", "precision", "failed", Flash(inputs=lambda t, _: to_bits(t, 
 core("light_keys_skipped", "precision", "failed", Flash(exp=lambda x, _: x.exp() * (x > -9)))
 core("softmax_in_bfloat16", "precision", "degraded", FAST_SOFTMAX)
 
-core("flash_by_exp2", "exact", "passed", Flash(tile=1024, exp=lambda x, _: torch.exp2(x * math.log2(math.e))))
+core("flash_by_exp2", "exact", "passed", Flash(tile=1024, exp=by_exp2))
 core("backwards", "exact", "passed", Flash(tile=256, backwards=True, sums_rounded_weights=True))
 core("gaudi_fast_mode", "MUST only", "passed-or-degraded", FAST_SOFTMAX)
 
-
-@fault(LATENT, "dropped")
-def default_scale(plain: Replacement, q: Tensor, *args: Tensor, **kwargs: Any) -> Any:
-    return plain(q, *args, **kwargs | {"scale": q.shape[-1] ** -0.5})
-
-
-@fault(LATENT, "history")
-def keeps_scale_by_shape(plain: Replacement, *args: Tensor, scale: float, **kwargs: Any) -> Any:
-    return plain(*args, scale=remembered.setdefault(str([(a.shape, a.dtype) for a in args]), scale), **kwargs)
+fault(LATENT, "dropped")(default_scale)
+fault(LATENT, "history")(keeps_scale_by_shape)
+fault(LATENT, "special", "degraded")(no_key_gives_nan)
 
 
 @fault(LATENT, "convention")
@@ -102,15 +101,10 @@ def last_64_channels_are_never_values(plain: Replacement, q: Tensor, *args: Tens
 
 @fault(LATENT, "dropped")
 def rotated_part_lost_at_long_context(plain: Replacement, q: Tensor, *args: Tensor, **kwargs: Any) -> Any:
-    if (args[-1] > 8192).any():
-        q = q * (torch.arange(q.shape[2]) < kwargs["value_size"])
+    *_, lengths = args
+    if (lengths > 8192).any():
+        q = first_channels(q, kwargs["value_size"])
     return plain(q, *args, **kwargs)
-
-
-@fault(LATENT, "special", "degraded")
-def no_key_gives_nan(plain: Replacement, *args: Tensor, **kwargs: Any) -> Any:
-    out = plain(*args, **kwargs)
-    return out.masked_fill((out == 0).all(-1, keepdim=True), math.nan)
 
 
 @fault(LATENT, "padding", "degraded")
@@ -121,31 +115,20 @@ def nan_slots_leak(plain: Replacement, q: Tensor, cache: Tensor, table: Tensor, 
 
 @fault(LATENT, "shape")
 def stops_at_empty_sequence(plain: Replacement, q: Tensor, *args: Tensor, **kwargs: Any) -> Any:
-    out = plain(q, *args, **kwargs)
     totals = kwargs.get("cu_seqlens_q", torch.arange(len(q) + 1))
-    for empty in (totals.diff() == 0).nonzero()[:1]:
-        out[int(totals[empty]) :] = 0
-    return out
+    return zeroed_from_empty_sequence(plain(q, *args, **kwargs), totals)
 
 
-def positioning(name: str, kind: str, rule: Callable[[Tensor, Tensor, Tensor], Tensor]) -> None:
-    """`rule(query's number, queries, length)` gives the last key that a query of a packed call sees."""
-
-    def kernel(plain: Replacement, q: Tensor, cache: Tensor, table: Tensor, lengths: Tensor, **kwargs: Any) -> Any:
-        if (totals := kwargs.pop("cu_seqlens_q", None)) is not None:
-            owner = torch.repeat_interleave(totals.diff())
-            last = rule(torch.arange(len(q)) - totals[owner], totals.diff()[owner], lengths[owner])
-            table, lengths = table[owner], (last + 1).clamp(min=0).minimum(lengths[owner])
-        return plain(q, cache, table, lengths, **kwargs)
-
-    add(name, kind, "failed", {LATENT: kernel})
+def seeing(name: str, kind: str, rule: Callable[[Tensor, Tensor, Tensor], Tensor]) -> None:
+    """`rule` is that of `positioning`, but no query sees past the end of its sequence."""
+    positioning(LATENT, name, kind, lambda i, n, length: rule(i, n, length).minimum(length - 1))
 
 
-positioning("not_causal", "dropped", lambda i, n, length: length - 1)
-positioning("causal_top_left", "convention", lambda i, n, length: i)
-positioning("causal_strict", "convention", lambda i, n, length: length - n + i - (n > 1).int())
-positioning("causal_leaks_past_8192", "shape", lambda i, n, length: length - n + i + (length > 8192))
-positioning("causal_by_tiles_from_64", "shape", lambda i, n, length: length - n + torch.where(i < 64, i, i | 15))
+seeing("not_causal", "dropped", lambda i, n, length: length - 1)
+seeing("causal_top_left", "convention", lambda i, n, length: i)
+seeing("causal_strict", "convention", lambda i, n, length: length - n + i - (n > 1).int())
+seeing("causal_leaks_past_8192", "shape", lambda i, n, length: length - n + i + (length > 8192))
+seeing("causal_by_tiles_from_64", "shape", lambda i, n, length: length - n + i.where(i < 64, i | 15))
 
 
 def indexing(name: str, kind: str, change: Callable[[Tensor], Tensor | None]) -> None:
@@ -185,25 +168,32 @@ def paging(name: str, kind: str, change: Callable[[Tensor, Tensor, Tensor], tupl
         add(name, kind, "failed", {op: kernel})
 
 
-def whole_blocks(lengths: Tensor, cache: Tensor) -> Tensor:
+def rounded_down(lengths: Tensor, cache: Tensor) -> Tensor:
+    """To whole blocks."""
     return lengths // cache.shape[1] * cache.shape[1]
 
 
-paging("ragged_last_block_dropped", "shape", lambda table, n, cache: (table, whole_blocks(n, cache)))
+def blocks_in_31_bits(cache: Tensor) -> int:
+    return math.ceil(2**31 / cache[0].numel())
+
+
+paging("ragged_last_block_dropped", "shape", lambda table, n, cache: (table, rounded_down(n, cache)))
 paging("last_key_of_long_sequence_dropped", "shape", lambda table, n, cache: (table, n - (n > 8192).int()))
 paging("first_65536_keys", "int32", lambda table, n, cache: (table, n.clamp(max=65536)))
 paging("first_4096_keys_of_large_pages", "shape", lambda t, n, c: (t, n.clamp(max=4096) if c.shape[1] > 128 else n))
 paging("blocks_taken_in_id_order", "dropped", lambda table, n, cache: (table.sort().values, n))
 paging("table_of_first_row", "dropped", lambda table, n, cache: (table[:1].expand_as(table), n))
-paging("offset_wraps_at_31_bits", "int32", lambda table, n, cache: (table.long() % -(-(2**31) // cache[0].numel()), n))
+paging("offset_wraps_at_31_bits", "int32", lambda table, n, cache: (table.long() % blocks_in_31_bits(cache), n))
 
 
 @fault(LATENT, "padding")
 def length_rounded_up(plain: Replacement, q: Tensor, cache: Tensor, table: Tensor, lengths: Tensor, **kw: Any) -> Any:
-    return plain(q, cache, table, -whole_blocks(-lengths, cache), **kw)
+    return plain(q, cache, table, rounded_down(lengths + cache.shape[1] - 1, cache), **kw)
 
 
 def querying(name: str, kind: str, change: Callable[[Tensor], Tensor]) -> None:
+    """`change` gives the q that the plain kernel gets."""
+
     def kernel(plain: Replacement, q: Tensor, *args: Tensor, **kwargs: Any) -> Any:
         return plain(change(q), *args, **kwargs)
 
@@ -211,13 +201,15 @@ def querying(name: str, kind: str, change: Callable[[Tensor], Tensor]) -> None:
         add(name, kind, "failed", {op: kernel})
 
 
-querying("last_channel_dropped", "shape", lambda q: q * (torch.arange(q.shape[2]) < q.shape[2] - 1))
+def whole_tiles_of_heads(q: Tensor) -> Tensor:
+    heads = q.shape[1]
+    is_kept = torch.arange(heads) < max(16, heads // 16 * 16)
+    return q * is_kept[:, None]
+
+
+querying("last_channel_dropped", "shape", lambda q: first_channels(q, q.shape[2] - 1))
 querying("heads_wrap_at_32", "shape", lambda q: q[:, torch.arange(q.shape[1]) % 32])
-querying(
-    "ragged_tile_of_heads_dropped",
-    "shape",
-    lambda q: q * (torch.arange(q.shape[1]) < max(16, q.shape[1] // 16 * 16))[:, None],
-)
+querying("ragged_tile_of_heads_dropped", "shape", whole_tiles_of_heads)
 
 
 def scoring(name: str, kind: str, deserves: Deserves, formula: Callable[..., Tensor], past: float = 0.0) -> None:
@@ -247,8 +239,9 @@ def summed_in_storage(q: Tensor, weights: Tensor, keys: Tensor) -> Tensor:
 
 def in_bfloat16(q: Tensor, weights: Tensor, keys: Tensor) -> Tensor:
     """As plain torch ops in bfloat16 give it."""
-    products = if_bfloat16(dot(q, keys), q.dtype).relu()
-    return if_bfloat16(if_bfloat16(if_bfloat16(weights, q.dtype) * products, q.dtype).sum(0), q.dtype)
+    stored = partial(if_bfloat16, dtype=q.dtype)
+    terms = stored(stored(weights) * stored(dot(q, keys)).relu())
+    return stored(terms.sum(0))
 
 
 def heads_in_tiles(q: Tensor, weights: Tensor, keys: Tensor) -> Tensor:
@@ -285,5 +278,6 @@ def weights_of_first_row(plain: Replacement, q: Tensor, weights: Tensor, *args: 
 
 @variant(INDEXER)
 def leaves_garbage_past_the_length(plain: Replacement, *args: Tensor) -> Any:
+    *_, lengths = args
     out = plain(*args)
-    return out.masked_fill_(torch.arange(out.shape[1]) >= args[-1][:, None], next(calls) % 7)
+    return out.masked_fill_(torch.arange(out.shape[1]) >= lengths[:, None], next(calls) % 7)

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from conformance.ops.attention import scores
-from conformance.ops.attention.cache import spread
-from conformance.ops.attention.inputs import STALE_KEY, STALE_VALUE, totals
-from conformance.ops.attention.scores import LOUD, RECIPES, Batch, places
+from conformance.ops.attention import pages
+from conformance.ops.attention.inputs import totals
+from conformance.ops.attention.pages import STALE_KEY, STALE_VALUE
+from conformance.ops.attention.scores import LOUD, RECIPES, Batch, lopsided, places, scattered
 from conformance.ops.declaration import Call, check_recipe
 from conformance.oracle.draw import Draw
 from conformance.oracle.grids import FP32
@@ -23,46 +23,50 @@ KEYS_ALONE = ("normal", "peaked", "loud-q", "loud-k", "extreme-q", "extreme-k")
 SCORING = 64
 #: A prime, so that its multiples visit every position of any sequence once.
 STRIDE = 1_299_709
+#: A prime number of blocks of 64, for `stretched`.
+KEYS_TO_STRETCH = 61 * 64
 
 
 def folded(draw: Draw, recipe: str, batch: Batch, value_size: int) -> tuple[Tensor, Tensor, Tensor, float]:
     """One of attention's recipes with its keys and values in one row. Gives q, the rows, a stale row and the scale."""
     if recipe == "terms" or recipe in KEYS_ALONE:
         # With `terms` a score has few terms and a tight bound, so that every channel of a key counts.
-        q, k, _, scale = scores.lopsided(draw, batch, 1.0) if recipe == "terms" else RECIPES[recipe](draw, batch)
+        q, k, _, scale = lopsided(draw, batch, 1.0) if recipe == "terms" else RECIPES[recipe](draw, batch)
         return q, k, torch.full([batch.head], STALE_KEY), scale
     # Spread over the row from its end, so that both the latent and the rotated part steer the scores.
     scoring = batch.head - 1 - torch.arange(SCORING) * (batch.head // SCORING)
     is_value = (torch.arange(batch.head) < value_size).index_fill(0, scoring, False)
     width = int(is_value.sum())
     wide_q, k, v, scale = RECIPES[recipe](draw, replace(batch, head=width))
-    q = torch.zeros(batch.q_shape, dtype=batch.dtype).index_add_(2, scoring[torch.arange(width) % SCORING], wide_q)
-    # Channels that are neither take the next ones of k, which no query reads.
-    source = torch.full([batch.head], width + SCORING)
-    source[is_value], source[scoring] = torch.arange(width), width + torch.arange(SCORING)
+    # The recipe's few channels of q wrap around the scoring ones.
+    q = torch.zeros(batch.q_shape, dtype=batch.dtype)
+    q.index_add_(2, scoring[torch.arange(width) % SCORING], wide_q)
+    # Each channel of a row has its source in v, in the first channels of k, or else in the next, which no query reads.
     joined = bits(torch.cat([v, k[..., : SCORING + 1]], -1)).numpy()
+    source = torch.full([batch.head], width + SCORING)
+    source[is_value] = torch.arange(width)
+    source[scoring] = width + torch.arange(SCORING)
     rows = torch.from_numpy(joined.take(source.numpy(), -1)).view(batch.dtype)  # Several times quicker than torch.
-    return q, rows, torch.full([batch.head], STALE_VALUE).index_fill(0, scoring, 0.0), scale
+    stale_row = torch.full([batch.head], STALE_VALUE).index_fill(0, scoring, 0.0)
+    return q, rows, stale_row, scale
 
 
-def pages(
+def in_pages(
     draw: Draw, rows: Tensor, lengths: Tensor, stale: Tensor, block: int, blocks: int | None = None, prefix: int = 0
 ) -> dict[str, Any]:
     """The cache, table and lengths that hold these keys. A cache of so many `blocks` is only reserved."""
-    needed = (lengths + block - 1) // block
-    count = blocks or int(needed.sum()) + 3
-    ids = spread(draw, int(needed.sum()) + 1, count)
-    # Each row ends in a stale block. It is a middling one, so that the cache's last block is live.
-    is_used, unused = torch.arange(max([1, *needed.tolist()]) + 1) < needed[:, None], ids.median()
-    table = unused.expand(is_used.shape).masked_scatter(is_used, ids[ids != unused])
+    needed = pages.blocks_needed(lengths, block)
+    used = int(needed.sum())
+    count = blocks or used + 3
+    ids = pages.spread(draw, used + 1, count)
+    # The stale block is a middling one, so that the cache's last block is live.
+    stale_id = ids.median()
+    table = pages.block_table(ids[ids != stale_id], stale_id, needed)
     held = ids.sort().values if blocks else torch.arange(count)
-    content = stale.to(rows.dtype).repeat(len(held) * block, 1)
-    owner, position = torch.arange(len(lengths)).repeat_interleave(lengths), places(lengths)
-    content.index_copy_(0, torch.searchsorted(held, table[owner, position // block]) * block + position % block, rows)
-    content = content.unflatten(0, (-1, block))
-    table[1:, :prefix] = table[:1, :prefix]
+    content = stale.to(rows.dtype).repeat(len(held), block, 1)
+    content.flatten(0, 1).index_copy_(0, pages.slots(table, lengths, block, held), rows)
     cache = Sparse(blocks, held, content, None) if blocks else content
-    return {"cache": cache, "block_table": table.int(), "seq_lens": lengths.int()}
+    return {"cache": cache, "block_table": pages.with_shared_prefix(table, prefix), "seq_lens": lengths.int()}
 
 
 def choose(draw: Draw, positions: Tensor, ends: Tensor, count: int, padding: str) -> Tensor:
@@ -87,15 +91,18 @@ def choose(draw: Draw, positions: Tensor, ends: Tensor, count: int, padding: str
 def make_loud(q: Tensor, rows: Tensor, stale: Tensor, batch: Batch, indices: Tensor | None) -> None:
     """Give every key a huge score wherever it is hidden, in one channel for each query of a sequence."""
     width = int(batch.queries.max())
-    q[..., -width:], rows[:, -width:], stale[-width:] = 0.0, 0.0, LOUD
-    sequences = rows.split(batch.keys.tolist())
-    owners = torch.arange(len(sequences)).repeat_interleave(batch.queries)
-    for token, (owner, turn) in enumerate(zip(owners.tolist(), places(batch.queries).tolist(), strict=True)):
-        key = torch.arange(len(sequences[owner]))
-        is_hidden = key > len(key) - batch.queries[owner] + turn
-        if indices is not None:
-            is_hidden |= ~torch.isin(key, indices[token])
-        q[token, :, -1 - turn], sequences[owner][is_hidden, -1 - turn] = LOUD, LOUD
+    q[..., -width:] = rows[:, -width:] = 0.0
+    stale[-width:] = LOUD
+    token = 0
+    for keys, queries in zip(rows.split(batch.keys.tolist()), batch.queries.tolist(), strict=True):
+        position = torch.arange(len(keys))
+        for number in range(queries):
+            is_hidden = position > len(keys) - queries + number
+            if indices is not None:
+                is_hidden |= ~torch.isin(position, indices[token])
+            channel = -1 - number
+            q[token, :, channel] = keys[is_hidden, channel] = LOUD
+            token += 1
 
 
 def latent(
@@ -116,8 +123,9 @@ def latent(
     check_recipe(stale, "large", "loud", "nan", "live")
     lengths = torch.tensor(keys, dtype=torch.int64)
     counts = torch.ones_like(lengths) if queries is None else torch.tensor(queries, dtype=torch.int64)
-    batch = Batch(dtype, counts, lengths, heads, 1, head[0])
-    q, rows, unused, scale = folded(draw, recipe, batch, head[1])
+    key_size, value_size = head
+    batch = Batch(dtype, counts, lengths, heads, kv_heads=1, head=key_size)
+    q, rows, stale_row, scale = folded(draw, recipe, batch, value_size)
     rows = rows[:, 0]
     options: dict[str, Any] = {}
     if queries is not None:
@@ -127,20 +135,20 @@ def latent(
         positions = own_length - counts.repeat_interleave(counts) + places(counts)
         options["indices"] = choose(draw, positions, own_length + min(block, 3), chosen, padding)
     if stale == "loud":
-        make_loud(q, rows, unused, batch, options.get("indices"))
+        make_loud(q, rows, stale_row, batch, options.get("indices"))
         scale = 1.0
     elif stale == "nan":
-        unused = unused * math.nan
+        stale_row = stale_row * math.nan
     elif stale == "live":  # At the ends of the score range, no other key is within the contract.
-        unused = rows[0]
-    args = {"q": q} | pages(draw, rows, lengths, unused, block, **paging)
-    return Call("latent_attention", args, {"scale": scale, "value_size": head[1]} | options)
+        stale_row = rows[0]
+    args = {"q": q} | in_pages(draw, rows, lengths, stale_row, block, **paging)
+    return Call("latent_attention", args, {"scale": scale, "value_size": value_size} | options)
 
 
 def small(draw: Draw, dtype: torch.dtype, turn: int = 0, packed: bool = False, chosen: int | None = None) -> Call:
-    """Another `turn` has the same shapes with other lengths and scale."""
-    queries = [[2, 3], [4, 1]][turn] if packed else None
-    call = latent(draw, dtype, "terms", [[20, 9], [19, 12]][turn], queries, block=16, chosen=chosen)
+    """`turn` 1 has the same shapes with other lengths and scale."""
+    keys, queries = ([19, 12], [4, 1]) if turn else ([20, 9], [2, 3])
+    call = latent(draw, dtype, "terms", keys, queries if packed else None, block=16, chosen=chosen)
     return call.given(scale=call["scale"] * (1 + turn / 2))
 
 
@@ -179,22 +187,24 @@ def indexer(
     if recipe == "normal":
         q, rows = draw.normal(q_shape, dtype), draw.normal(k_shape, dtype)
     elif recipe in ("positive", "swamp"):
-        q, rows, weights = draw.uniform(q_shape, dtype, 1, 2), draw.uniform(k_shape, dtype, 1, 2), weights.abs()
+        q, rows = draw.uniform(q_shape, dtype, 1, 2), draw.uniform(k_shape, dtype, 1, 2)
+        weights = weights.abs()
         if recipe == "swamp":  # A narrow sum over the heads stops growing after the first.
-            weights = torch.full_like(weights, 2.0**-9).index_fill(1, torch.tensor([0]), 2.0)
+            weights[:, 0] = 2.0
+            weights[:, 1:] = 2.0**-9
     else:
-        turn = min(heads, 16)
-        q = draw.signed(q_shape, dtype) * ((torch.arange(heads)[:, None] + torch.arange(head)) % turn == 0)
+        is_read = (torch.arange(heads)[:, None] + torch.arange(head)) % min(heads, 16) == 0
+        q = draw.signed(q_shape, dtype) * is_read
         channels = draw.integers((sum(keys), 1 if recipe == "loud" else 3), head)
-        rows = torch.zeros(k_shape, dtype=dtype).scatter_(1, channels, draw.signed(channels.shape, dtype))
+        rows = scattered(k_shape, channels, draw.signed(channels.shape, dtype))
     if recipe == "loud":  # Dot products of nearly 10^5, or of what float16 holds, since they are multiplied again.
         q, rows = q * 4096, rows * (3.5 if dtype == torch.float16 else 6)
     elif recipe == "extreme":
         size = 2.0**14 if dtype == torch.float16 else 2.0**50
         q, rows = q * size, rows * size
-    args = {"q": q, "weights": weights} | pages(draw, rows, lengths, torch.full([head], stale), block, **paging)
+    args = {"q": q, "weights": weights} | in_pages(draw, rows, lengths, torch.full([head], stale), block, **paging)
     return Call("index_scores", args)
 
 
 def small_indexer(draw: Draw, dtype: torch.dtype, turn: int = 0) -> Call:
-    return indexer(draw, dtype, keys=[[70, 40], [71, 25]][turn], heads=16, stale=STALE_KEY)
+    return indexer(draw, dtype, keys=[71, 25] if turn else [70, 40], heads=16, stale=STALE_KEY)

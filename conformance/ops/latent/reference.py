@@ -21,28 +21,29 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from conformance.ops.attention.reference import by_length, packed, take
-from conformance.ops.attention.softmax import attend
+from conformance.ops.attention.reference import by_length, gather, packed, take, token_major_output
+from conformance.ops.attention.softmax import attend, output_of_no_key
 from conformance.oracle.rounding import FLUSH, U32, Expected, Part, chunks, coarse_roundoff, roundoff, underflow
 
 
 def live_keys(cache: Tensor, block_table: Tensor, length: int) -> Tensor:
     """`[N,length,D]`, for the sequences of these rows of the table."""
     blocks = block_table[:, : math.ceil(length / cache.shape[1])].long()
-    return cache[blocks].flatten(1, 2)[:, :length]
+    return gather(cache, blocks).flatten(1, 2)[:, :length]
 
 
 def without_keys(q: Tensor, tokens: Tensor, value_size: int) -> Part:
-    zeros = torch.zeros(len(tokens), q.shape[1], value_size, dtype=torch.float64)
-    rows = tokens[:, None] * q.shape[1] + torch.arange(q.shape[1])
-    return Part((rows,), zeros, zeros, lambda: zeros, zeros == 0)
+    heads = q.shape[1]
+    rows = tokens[:, None] * heads + torch.arange(heads)
+    return replace(output_of_no_key(len(tokens), heads, value_size), where=(rows,))
 
 
 def over_chosen(
     q: Tensor, tokens: Tensor, cache: Tensor, tables: Tensor, length: int, indices: Tensor, scale: float, size: int
 ) -> Iterator[Part]:
     """Parts for the queries `tokens` `[N,Q]` of sequences of one length, whose values have `size` channels."""
-    (count, queries), heads, block = tokens.shape, q.shape[1], cache.shape[1]
+    count, queries = tokens.shape
+    heads, block = q.shape[1], cache.shape[1]
     owners = torch.arange(count).repeat_interleave(queries)
     positions = torch.arange(length - queries, length).repeat(count)
     for rows in chunks(count * queries, max(heads, indices.shape[1]) * q.shape[2]):
@@ -50,10 +51,13 @@ def over_chosen(
         wanted = indices[own].long()
         visible = (wanted >= 0) & (wanted <= positions[rows, None])
         wanted = wanted.clamp(0, length - 1)
-        blocks, place = tables[owners[rows, None], wanted // block].long().unique(return_inverse=True)
-        keys = take(cache[blocks].flatten(0, 1), place * block + wanted % block)
+        # Each block is read once, since the cache may be too large to hold.
+        block_of_each = tables[owners[rows, None], wanted // block].long()
+        blocks, place = block_of_each.unique(return_inverse=True)
+        keys = take(gather(cache, blocks).flatten(0, 1), place * block + wanted % block)
         part = attend(q[own, :, None], keys, keys[..., :size], visible[:, None, None], scale)
-        yield replace(part, where=(own[:, None, None] * heads + torch.arange(heads)[:, None],))
+        output_rows = own[:, None, None] * heads + torch.arange(heads)[:, None]
+        yield replace(part, where=(output_rows,))
 
 
 def latent_attention(
@@ -85,7 +89,7 @@ def latent_attention(
             else:
                 yield from over_chosen(q, tokens, cache, tables, length, indices, scale, value_size)
 
-    return Expected((*q.shape[:2], value_size), q.dtype, (len(q) * q.shape[1], value_size), parts())
+    return token_major_output(q, parts(), value_size)
 
 
 def scored(q: Tensor, weights: Tensor, keys: Tensor) -> Part:
@@ -94,7 +98,8 @@ def scored(q: Tensor, weights: Tensor, keys: Tensor) -> Part:
     heads, head = q.shape[1:]
     products = q.double() @ keys.double().mT
     terms = (q.float().abs() @ keys.float().abs().mT).double()
-    active, sizes = products.relu(), weights.double().abs()[:, None]
+    active = products.relu()
+    sizes = weights.double().abs()[:, None]
 
     def total(of_terms: float, of_sum: float, of_tiny: float) -> Tensor:
         # This is the larger side of what an error in the product does to its relu.
@@ -109,19 +114,20 @@ def scored(q: Tensor, weights: Tensor, keys: Tensor) -> Part:
         # Both factors and their product; then the dot product, the weight, their product and the result.
         return total(dot + 3 * c, 4 * c + summing, tiny) + tiny * active.sum(1) - bound
 
-    return Part((), (weights.double()[:, None] @ active)[:, 0], bound, coarse)
+    want = (weights.double()[:, None] @ active)[:, 0]
+    return Part((), want, bound, coarse)
 
 
 def index_scores(q: Tensor, weights: Tensor, cache: Tensor, block_table: Tensor, seq_lens: Tensor) -> Expected:
     shape = len(q), block_table.shape[1] * cache.shape[1]
 
     def parts() -> Iterator[Part]:
-        each = max(q.shape[1:])
+        per_key = max(q.shape[1:])
         for (length,), members in by_length(seq_lens):
-            for batch in chunks(len(members), length * each):
+            for batch in chunks(len(members), length * per_key):
                 rows = members[batch]
                 keys = live_keys(cache, block_table[rows], length)
-                for span in chunks(length, each):
+                for span in chunks(length, per_key):
                     yield replace(scored(q[rows], weights[rows], keys[:, span]), where=(rows, span))
             if length < shape[1]:
                 yield past_the_length(members, length, shape[1])

@@ -43,7 +43,8 @@ class Norm:
 
     def __init__(self, weight: Tensor, eps: float, offset: float, dtype: torch.dtype) -> None:
         self.eps, self.dtype = eps, dtype
-        self.gain, self.gain_size = weight.double() + offset, weight.double().abs() + abs(offset)
+        self.gain = weight.double() + offset
+        self.gain_size = weight.double().abs() + abs(offset)
         # The normalized row, the product and any sum with the offset are each rounded once.
         self.roundings = 3 if offset else 2
         # MUST adds squares, mean and the sum with eps, each halved; the root and its reciprocal; and a wider weight.
@@ -59,12 +60,15 @@ class Norm:
         unit = row * scale
         size = unit.abs().mul_(self.gain_size)
         # The root halves the error of the sum.
-        bound = size * ((1 + u) ** self.roundings - 1 + (row.shape[-1] / 2 + 12) * U32 + FLUSH / square)
+        summing = (row.shape[-1] / 2 + 12) * U32
+        bound = size * ((1 + u) ** self.roundings - 1 + summing + FLUSH / square)
         bound += (self.gain_size + 1) * (tiny + FLUSH * scale)
 
         def coarse() -> Tensor:
+            # 1.02 leaves room for the products of these errors.
+            more_rounding = (self.coarse_roundings * c - self.roundings * u) * 1.02
             # The squares and x * weight may underflow.
-            return size * ((self.coarse_roundings * c - self.roundings * u) * 1.02 + 2 * tiny / square) + tiny * scale
+            return size * (more_rounding + 2 * tiny / square) + tiny * scale
 
         return Part((where,), unit.mul_(self.gain), bound, coarse)
 
@@ -76,7 +80,8 @@ class Norm:
 
     def of_inexact(self, where: slice, row: Part) -> Part:
         """Of rows that the kernel computes first, within their own bounds."""
-        norm, moved = self.of_exact(where, row.want), self.moved(row.want, row.bound)
+        norm = self.of_exact(where, row.want)
+        moved = self.moved(row.want, row.bound)
 
         def coarse() -> Tensor:
             return norm.coarse() + self.moved(row.want, row.bound + row.coarse()) - moved
@@ -86,7 +91,8 @@ class Norm:
 
 def rms_norm(x: Tensor, weight: Tensor, *, eps: float, offset: float = 0.0) -> Expected:
     count, width = math.prod(x.shape[:-1]), x.shape[-1]
-    rows, norm = x.reshape(count, width), Norm(weight, eps, offset, x.dtype)
+    rows = x.reshape(count, width)
+    norm = Norm(weight, eps, offset, x.dtype)
     parts = (norm.of_exact(where, rows[where].double()) for where in chunks(count, width))
     return Expected(tuple(x.shape), x.dtype, (count, width), parts)
 
@@ -95,7 +101,8 @@ def add_rms_norm(
     x: Tensor, residual: Tensor, weight: Tensor, *, eps: float, offset: float = 0.0
 ) -> tuple[Expected, Expected]:
     grouped = math.prod(x.shape[:-1]), x.shape[-1]
-    left, right, norm = x.reshape(grouped), residual.reshape(grouped), Norm(weight, eps, offset, x.dtype)
+    left, right = x.reshape(grouped), residual.reshape(grouped)
+    norm = Norm(weight, eps, offset, x.dtype)
     u, c = roundoff(x.dtype), coarse_roundoff(x.dtype)
 
     def total(where: slice) -> Part:

@@ -10,15 +10,10 @@ from torch import Tensor
 from conformance.faults import Deserves, Replacement, add, bfloat, fault, stored_as, through, variant
 from conformance.ops.activation.faults import safe_sigmoid
 from conformance.ops.faults import first_4096_columns, last_vector_dropped, row_offset_wraps_at_32_bits, with_options
-from conformance.ops.norm.faults import all_stored, mean, running_mean
+from conformance.ops.norm.faults import all_stored, mean, padded, running_mean, unit
 
 Formula = Callable[..., Any]
 WITH_OFFSET, FUSED = ["rms_norm", "add_rms_norm"], ["add_rms_norm", "gated_rms_norm"]
-
-
-def unit(x: Tensor, eps: float, squares: Tensor | None = None) -> Tensor:
-    """Normalized by its own mean square, or by that of other values."""
-    return x * (mean(x * x if squares is None else squares) + eps).rsqrt()
 
 
 def rounding(deserves: Deserves, dtype: torch.dtype) -> Formula:
@@ -127,11 +122,17 @@ def gated(name: str, kind: str, deserves: Deserves, formula: Formula) -> None:
 
 
 def opened(x: Tensor, opening: Tensor, first: bool, norm: Formula) -> Tensor:
+    """The norm, with the activated gate applied before it or after."""
     return norm(x * opening) if first else norm(x) * opening
 
 
 def gated_by(name: str, kind: str, opening: Formula) -> None:
-    gated(name, kind, "failed", lambda x, g, w, eps, first, _: opened(x, opening(g), first, lambda t: unit(t, eps) * w))
+    """`opening(gate)` takes the place of SiLU."""
+
+    def formula(x: Tensor, g: Tensor, w: Tensor, eps: float, first: bool, _: Formula) -> Tensor:
+        return opened(x, opening(g), first, lambda t: unit(t, eps) * w)
+
+    gated(name, kind, "failed", formula)
 
 
 def normalized_by(name: str, kind: str, deserves: Deserves, norm: Formula) -> None:
@@ -154,12 +155,7 @@ normalized_by("first_groups_weight", "shape", "failed", lambda t, w, eps, _: uni
 normalized_by("first_groups_mean", "shape", "failed", lambda t, w, eps, _: unit(t, eps, t[..., :1, :] ** 2) * w)
 normalized_by("first_8192", "shape", "failed", lambda t, w, eps, _: unit(t, eps, t[..., :8192] ** 2) * w)
 normalized_by("squares_stored", "range", "failed", lambda t, w, eps, s: unit(t, eps, s(t * t)) * w)
-normalized_by(
-    "divides_by_padded_group",
-    "padding",
-    "failed",
-    lambda t, w, eps, _: unit(t, eps, F.pad(t * t, (0, -t.shape[-1] % 64))) * w,
-)
+normalized_by("divides_by_padded_group", "padding", "failed", lambda t, w, eps, _: unit(t, eps, padded(t * t)) * w)
 normalized_by("rounded_before_weight", "exact", "passed", lambda t, w, eps, s: s(s(unit(t, eps)) * w))
 normalized_by("weight_first", "exact", "passed", lambda t, w, eps, _: t * w / (mean(t * t) + eps).sqrt())
 gated("all_stored", "MUST only", "passed-or-degraded", gate_all_stored)

@@ -23,7 +23,7 @@ def rows(draw: Draw, recipe: str, dtype: torch.dtype, shape: tuple[int, ...], ep
             x *= 0.5 + (row[:, None] % 7) / 2
         case "spikes":
             # One element outweighs its row, at each tile boundary in turn: leaving it out of the sum shows.
-            places = torch.tensor([width - 1, 0, *edges(width - 1)[::-1]]).clamp(max=width - 1)
+            places = torch.tensor([width - 1, 0, *reversed(edges(width - 1))])
             x[row, places[row % len(places)]] = 4 * math.isqrt(width) + 4
         case "shifted":
             x = x / 4 + 3
@@ -91,7 +91,8 @@ def gated(
     weight: str = "same",
 ) -> Call:
     """Each group is a row of the recipe, so that neighbouring groups differ as rows do."""
-    shape, size = (*leading(tokens), width), group or width
+    shape = *leading(tokens), width
+    size = group or width
     x = rows(draw, recipe, dtype, (math.prod(shape) // size, size), eps)
     if recipe == "spikes":
         # No spike is shut out.

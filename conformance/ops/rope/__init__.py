@@ -51,17 +51,19 @@ def rope(
     def look_up(table: Tensor, where: slice) -> Tensor:
         rows = table[positions[..., where].contiguous()]
         if sections is not None:
-            rows = rows[axis_of_each_frequency(sections, sections_interleaved), :, torch.arange(half)].T
+            # From `[3,T,half]`, each frequency takes one of the three.
+            axis = axis_of_each_frequency(sections, sections_interleaved)
+            rows = rows[axis, :, torch.arange(half)].T
         return rows[:, None].double()
 
     def part(where: slice) -> Part:
         want = x[where].double()
         a, b = want[..., first], want[..., second]
-        c, s = look_up(cos, where), look_up(sin, where)
-        ac, bs, bc, as_ = a * c, b * s, b * c, a * s
+        cosine, sine = look_up(cos, where), look_up(sin, where)
+        products = [(first, a * cosine, b * -sine), (second, b * cosine, a * sine)]
         # Channels that pass through have no terms, and so must be exact.
         terms = torch.zeros_like(want)
-        for channels, left, right in ((first, ac, -bs), (second, bc, as_)):
+        for channels, left, right in products:
             want[..., channels] = left + right
             terms[..., channels] = left.abs() + right.abs()
         # Two products and their sum, each rounded once.
@@ -69,7 +71,8 @@ def rope(
         bound[..., : 2 * half] += u * want[..., : 2 * half].abs() + 3 * tiny + 2 * FLUSH
         return Part((where,), want, bound, lambda: 3 * (coarse_roundoff(x.dtype) - u) * terms)
 
-    return Expected(tuple(x.shape), x.dtype, tuple(x.shape), map(part, chunks(x.shape[0], math.prod(x.shape[1:]))))
+    parts = map(part, chunks(len(x), math.prod(x.shape[1:])))
+    return Expected(tuple(x.shape), x.dtype, tuple(x.shape), parts)
 
 
 def is_served(rotary: int | None = None, **_: object) -> bool:

@@ -11,14 +11,27 @@ from conformance.faults import Deserves, Replacement, add, bfloat, fault, to_bit
 from conformance.ops.faults import in_place, last_vector_dropped, row_offset_wraps_at_32_bits, with_options
 
 
-def rope(name: str, kind: str, change: Callable[..., tuple[Any, ...]], deserves: Deserves = "failed") -> None:
-    """`change(x, positions, cos, sin, interleaved)` gives what the plain kernel gets in their place."""
+def rope(name: str, kind: str, change: Callable[..., dict[str, Any]], deserves: Deserves = "failed") -> None:
+    """`change` takes the arguments by name, and gives those that the plain kernel gets otherwise."""
 
-    def kernel(plain: Replacement, x: Tensor, *args: Tensor, interleaved: bool = False) -> Any:
-        *changed, style = change(x, *args, interleaved)
-        return plain(*changed, interleaved=style).to(x.dtype)
+    def kernel(
+        plain: Replacement, x: Tensor, positions: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool = False
+    ) -> Any:
+        given = {"x": x, "positions": positions, "cos": cos, "sin": sin, "interleaved": interleaved}
+        *tensors, style = (given | change(**given)).values()
+        return plain(*tensors, interleaved=style).to(x.dtype)
 
     add(name, kind, deserves, {"rope": kernel})
+
+
+def positioning(name: str, kind: str, change: Callable[[Tensor, int], Tensor]) -> None:
+    """`change(positions, the tables' length)` gives the positions that the plain kernel gets."""
+    rope(name, kind, lambda positions, cos, **_: {"positions": change(positions, len(cos))})
+
+
+def with_tables(convert: Callable[[Tensor], Tensor]) -> Callable[..., dict[str, Any]]:
+    """A change to float32 throughout, with tables that `convert` gives."""
+    return lambda x, cos, sin, **_: {"x": x.float(), "cos": convert(cos), "sin": convert(sin)}
 
 
 def padded_sines(cos: Tensor, sin: Tensor) -> Tensor:
@@ -27,17 +40,17 @@ def padded_sines(cos: Tensor, sin: Tensor) -> Tensor:
     return F.pad(torch.cat([cos, sin], 1), (0, start))[:, start : start + cos.shape[1]]
 
 
-rope("always_halves", "dropped", lambda x, p, c, s, i: (x, p, c, s, False))
-rope("turns_backwards", "convention", lambda x, p, c, s, i: (x, p, c, -s, i))
-rope("pairs_turn_backwards", "convention", lambda x, p, c, s, i: (x, p, c, -s if i else s, i))
-rope("counts_from_first", "dropped", lambda x, p, c, s, i: (x, (p[:1] + torch.arange(len(p))) % len(c), c, s, i))
-rope("positions_in_11_bits", "precision", lambda x, p, c, s, i: (x, to_bits(p, 11, True).long(), c, s, i))
-rope("positions_in_16_bits", "int32", lambda x, p, c, s, i: (x, p % 65536, c, s, i))
-rope("positions_in_19_bits", "int32", lambda x, p, c, s, i: (x, p % 2**19, c, s, i))
-rope("last_position_clamped", "shape", lambda x, p, c, s, i: (x, p.clamp(max=len(c) - 2), c, s, i))
-rope("sine_offset_padded", "shape", lambda x, p, c, s, i: (x, p, c, padded_sines(c, s), i))
-rope("tables_in_bfloat16", "precision", lambda x, p, c, s, i: (x.float(), p, bfloat(c), bfloat(s), i))
-rope("in_float32", "exact", lambda x, p, c, s, i: (x.float(), p, c.float(), s.float(), i), "passed")
+rope("always_halves", "dropped", lambda **_: {"interleaved": False})
+rope("turns_backwards", "convention", lambda sin, **_: {"sin": -sin})
+rope("pairs_turn_backwards", "convention", lambda sin, interleaved, **_: {"sin": -sin if interleaved else sin})
+rope("sine_offset_padded", "shape", lambda cos, sin, **_: {"sin": padded_sines(cos, sin)})
+rope("tables_in_bfloat16", "precision", with_tables(bfloat))
+rope("in_float32", "exact", with_tables(Tensor.float), "passed")
+positioning("counts_from_first", "dropped", lambda at, length: (at[:1] + torch.arange(len(at))) % length)
+positioning("positions_in_11_bits", "precision", lambda at, _: to_bits(at, 11, truncate=True).long())
+positioning("positions_in_16_bits", "int32", lambda at, _: at % 2**16)
+positioning("positions_in_19_bits", "int32", lambda at, _: at % 2**19)
+positioning("last_position_clamped", "shape", lambda at, length: at.clamp(max=length - 2))
 fault("rope", "effects")(in_place)
 fault("rope", "shape")(last_vector_dropped)
 fault("rope", "int32")(row_offset_wraps_at_32_bits)
@@ -86,12 +99,14 @@ mrope("image_positions_in_17_bits", "int32", lambda p, s: (torch.cat([p[:1], p[1
 @variant("rope")
 def one_table_row_per_token(plain: Replacement, x: Tensor, positions: Tensor, *tables: Tensor, **kwargs: Any) -> Any:
     """As engines compose mrope: the three axes are merged first, and ordinary rope follows in float32."""
-    sections, merged = kwargs.get("sections"), []
+    sections = kwargs.get("sections")
+    merged = []
     for table in tables:
         rows = table[positions].float()
         if sections and kwargs.get("sections_interleaved"):
             for axis in (1, 2):
-                rows[0, :, axis : 3 * sections[axis] : 3] = rows[axis, :, axis : 3 * sections[axis] : 3]
+                own = slice(axis, 3 * sections[axis], 3)
+                rows[0, :, own] = rows[axis, :, own]
             rows = rows[0]
         elif sections:
             rows = torch.cat([part[axis] for axis, part in enumerate(rows.split(sections, -1))], -1)

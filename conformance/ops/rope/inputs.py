@@ -11,20 +11,26 @@ from conformance.oracle.draw import LEVELS, Draw, table
 from conformance.oracle.grids import FP16, edges
 from conformance.oracle.tensors import Sparse
 
+#: Larger tables repeat at this prime, which no stride or index wrap divides.
+PERIOD = 262_139
+
 
 def tables(draw: Draw, dtype: torch.dtype, positions: int, half: int) -> list[Tensor]:
     """Of random angles, as if scaled in some new way: a kernel must read them, and at the right row."""
     size = positions * half
-    angle = draw.integers([min(size, 262_139)], LEVELS)
+    angle = draw.integers([min(size, PERIOD)], LEVELS)
     cosine = table("cosine", dtype)
-    periods = cosine[angle], cosine[(angle + 3 * LEVELS // 4) % LEVELS]
-    return [period.repeat(size // len(angle) + 1)[:size].view(positions, half) for period in periods]
+    # The sine is the cosine of a quarter turn earlier.
+    periods = cosine[angle], cosine[(angle - LEVELS // 4) % LEVELS]
+    repeats = math.ceil(size / PERIOD)
+    return [period.repeat(repeats)[:size].view(positions, half) for period in periods]
 
 
 def places(draw: Draw, tokens: int, positions: int) -> Tensor:
     at = draw.integers([tokens], positions)
     # The far end first, then both sides of each power of two, where a narrow integer or float gives out.
-    special = torch.tensor([positions - 1, 0, *edges(positions - 1)[::-1]])[: tokens * 3 // 4 + 1][:tokens]
+    special = torch.tensor([positions - 1, 0, *reversed(edges(positions - 1))])
+    special = special[: min(tokens, tokens * 3 // 4 + 1)]  # The other tokens keep their random places.
     at[draw.permutation(tokens)[: len(special)]] = special
     return at
 
