@@ -19,7 +19,8 @@ from conformance.oracle.grids import BF16, E4M3, FLOATS, FP16, FP32, NARROW, gri
 FORMS = ["attention", "varlen_attention", "paged_attention"]
 BYTES = [torch.int8, E4M3]
 STRIDED = ["rows", "offset", "columns", "steps"]
-EVERY_LAYOUT = [*STRIDED, "transposed", "permuted", "expanded"]
+UNEXPANDED = [*STRIDED, "transposed", "permuted"]
+EVERY_LAYOUT = [*UNEXPANDED, "expanded"]
 
 
 def subject(row: Row) -> tuple[object, ...]:
@@ -29,11 +30,12 @@ def subject(row: Row) -> tuple[object, ...]:
 
 
 def of(method: str, name: str = "", smoke: int = 0, **axes: Any) -> Group:
+    """Rows of one method, whose ids do not name it."""
     return Group(grid(**axes, _op=method), name=name, smoke=smoke)
 
 
 def swiglu_of_rank(draw: Draw, dtype: torch.dtype, rank: int = 3) -> Call:
-    return activation.inputs.typical(draw, dtype, (3, 8)[3 - rank :])
+    return activation.inputs.typical(draw, dtype, {2: (8,), 3: (3, 8)}[rank])
 
 
 def cast_with_nan(draw: Draw, dtype: torch.dtype, to: torch.dtype) -> Call:
@@ -44,7 +46,14 @@ def cast_with_nan(draw: Draw, dtype: torch.dtype, to: torch.dtype) -> Call:
 
 def attention_views(dtype: torch.dtype, op: str, arguments: list[str], layouts: list[str]) -> Group:
     rows = grid(dtype=dtype, op=op, argument=arguments, layout=layouts)
-    return Group([row | {"_recipe": "owned" if "_" in row["argument"] else "normal"} for row in rows])
+    for row in rows:
+        row["_recipe"] = "normal" if row["argument"] in ("q", "k", "v", "mask") else "owned"
+    return Group(rows)
+
+
+def attention_nans(op: str) -> Group:
+    sample = partial(attention.inputs.with_nan, op=op)
+    return Group(grid(dtype=FLOATS, op=op, argument=["q", "k", "v"], _sample=sample))
 
 
 scaled_view = partial(of, "scaled_matmul", "scaled_view", dtype=BYTES, out=BF16)
@@ -62,12 +71,12 @@ RELEASED = {
         Group(grid(dtype=FLOATS, op=FORMS, argument="all", layout=["rows", "steps"]), smoke=2),
         attention_views(BF16, "attention", ["q", "k", "v"], EVERY_LAYOUT),
         attention_views(BF16, "attention", ["mask"], [*STRIDED, "transposed", "expanded"]),
-        attention_views(BF16, "varlen_attention", ["q", "k", "v"], EVERY_LAYOUT[:-1]),
+        attention_views(BF16, "varlen_attention", ["q", "k", "v"], UNEXPANDED),
         attention_views(BF16, "varlen_attention", ["cu_seqlens_q", "cu_seqlens_k"], ["steps", "offset"]),
-        attention_views(BF16, "paged_attention", ["q", "k_cache", "v_cache"], EVERY_LAYOUT[:-1]),
+        attention_views(BF16, "paged_attention", ["q", "k_cache", "v_cache"], UNEXPANDED),
         attention_views(BF16, "paged_attention", ["block_table"], [*STRIDED, "transposed"]),
         attention_views(BF16, "paged_attention", ["seq_lens"], ["steps", "offset"]),
-        *(attention_views(FP32, op, ["q", "k", "v"], ["permuted"]) for op in FORMS[:2]),
+        *(attention_views(FP32, op, ["q", "k", "v"], ["permuted"]) for op in ("attention", "varlen_attention")),
         write_view(dtype=BF16, argument=["k", "v", "k_cache", "v_cache"], layout=[*STRIDED, "permuted"]),
         write_view(dtype=BF16, argument="slots", layout=["steps", "offset"]),
         write_view(dtype=[FP16, FP32], argument=["k", "v_cache"], layout="steps"),
@@ -140,12 +149,7 @@ RELEASED = {
         of("scaled_matmul", "scaled_nan", dtype=E4M3, out=BF16, _sample=partial(matmul.inputs.scaled, recipe="nan")),
         of("cast", "cast_nan", dtype=BF16, to=[FP16, FP32, E4M3], _sample=cast_with_nan),
         of("cast", "cast_nan", dtype=FP32, to=NARROW, _sample=cast_with_nan),
-        *(
-            Group(
-                grid(dtype=FLOATS, op=op, argument=["q", "k", "v"], _sample=partial(attention.inputs.with_nan, op=op))
-            )
-            for op in FORMS
-        ),
+        *map(attention_nans, FORMS),
     ],
     "test_bias": [
         of("swiglu", smoke=1, dtype=NARROW),

@@ -7,13 +7,12 @@ import torch
 
 from conformance.harness.catalogue import cases, rule
 from conformance.harness.device import Device
-from conformance.ops.attention import inputs
+from conformance.ops.attention import FORMS, RAGGED, inputs
 from conformance.ops.judge import judge
 from conformance.oracle.draw import Draw
 from conformance.oracle.grids import BF16, FLOATS, FP16, FP32, grid
 from conformance.oracle.sizes import KEYS
 
-FORMS = ["attention", "varlen_attention", "paged_attention"]
 HEAD_SIZES = [32, 40, 48, 64, 72, 80, 96, 100, 112, 120, 128, 160, 192, 224, 256]
 HEADS = [(1, 1), (3, 3), (3, 1), (8, 8), (10, 2), (12, 2), (14, 2), (16, 1), (24, 8), (28, 4), (32, 8), (34, 2)]
 HEADS += [(36, 3), (40, 40), (48, 2), (64, 2), (71, 1), (96, 2), (128, 1), (128, 8), (128, 128)]
@@ -63,7 +62,7 @@ def test_head_view(
 
 
 @rule("precision.bound")
-@cases(grid(dtype=BF16, op=FORMS[1:], group=[3, 5, 7]), modes=())
+@cases(grid(dtype=BF16, op=RAGGED, group=[3, 5, 7]), modes=())
 def test_ragged_groups(device: Device, draw: Draw, op: str, dtype: torch.dtype, group: int) -> None:
     """A tile of heads and queries ends inside a query: here at every offset in a tile of keys, and at a split."""
     make = inputs.paged if op == "paged_attention" else partial(inputs.packed, causal=True)

@@ -90,6 +90,7 @@ def test_dense_empty(device: Device, draw: Draw, dtype: torch.dtype, **shape: An
 @cases(grid(dtype=FLOATS, how="mask"))
 @cases(grid(dtype=FLOATS, how="causal"), reach="hardening")
 def test_dense_no_key(device: Device, draw: Draw, dtype: torch.dtype, how: str) -> None:
+    """Some queries see no key: the mask hides them all, or the queries outnumber the keys."""
     if how == "causal":
         call = inputs.dense(draw, dtype, queries=40, keys=23, causal=True)
     else:

@@ -10,12 +10,11 @@ import torch
 import markers
 from conformance.harness.catalogue import cases, rule
 from conformance.harness.device import Device
-from conformance.ops.attention import features, inputs
+from conformance.ops.attention import FORMS, UNPAGED, features, inputs
 from conformance.ops.judge import judge
 from conformance.oracle.draw import Draw
 from conformance.oracle.grids import BF16, E4M3, E5M2, FNUZ, FP16, grid
 from conformance.oracle.sizes import KEYS
-from conformance.suites.test_attention import FORMS
 
 #: Just past the lengths at which kernels start to split, and past the range of a 16-bit index.
 LONG, LONGER, LONGEST = 8300, KEYS + 300, 131072 + 300
@@ -35,7 +34,7 @@ PAGED = "paged_attention"
 @cases(grid(dtype=BF16, op=FORMS, keys=LONG, queries=[1, 3], sinks=True, head=64))
 @cases(grid(dtype=BF16, op=FORMS, keys=LONGER, queries=2, softcap=CAP, sinks=True, head=64))
 @cases(grid(dtype=BF16, op=FORMS, keys=LONG, queries=3, softcap=CAP, sinks=True, window=4096, head=64))
-@cases(grid(dtype=BF16, op=FORMS[:2], keys=LONG, queries=3, head=192, value=128))
+@cases(grid(dtype=BF16, op=UNPAGED, keys=LONG, queries=3, head=192, value=128))
 @cases(grid(dtype=BF16, op="varlen_attention", keys=LONG, queries=9, head=192, value=128, lse=True, causal=False))
 @cases(grid(dtype=BF16, op="attention", keys=LONG, queries=3, mask="bk", softcap=CAP, sinks=True, head=64))
 @cases(grid(dtype=BF16, op=FORMS, keys=LONG, queries=1, head=512))

@@ -8,12 +8,13 @@ import torch
 from conformance.harness.catalogue import cases, rule
 from conformance.harness.device import Device
 from conformance.ops.attention import merge
+from conformance.ops.attention.pages import STALE_VALUE
 from conformance.ops.judge import judge
 from conformance.oracle.draw import Draw
 from conformance.oracle.grids import BF16, FLOATS, NARROW, grid
 from conformance.oracle.sizes import TOKENS
 
-GARBAGE = {"nan": math.nan, "inf": math.inf, "large": 9984.0}
+GARBAGE = {"nan": math.nan, "inf": math.inf, "large": STALE_VALUE}
 
 
 @rule("precision.bound", "merge_attention")

@@ -6,14 +6,12 @@ import torch
 
 from conformance.harness.catalogue import cases, rule
 from conformance.harness.device import Device
-from conformance.ops.attention import features, inputs
+from conformance.ops.attention import FORMS, RAGGED, UNPAGED, features, inputs
 from conformance.ops.judge import judge, judge_bias
 from conformance.oracle.draw import Draw
 from conformance.oracle.grids import BF16, E4M3, FLOATS, FP16, NARROW, grid, pairwise
-from conformance.suites.test_attention import FORMS
 from conformance.suites.test_attention_packed import judge_batch
 
-UNPAGED = FORMS[:2]
 #: Models cap at 30 or 50. A small cap bends ordinary scores too.
 CAPS = [None, 1.5, 50.0]
 EITHER = [False, True]
@@ -44,9 +42,9 @@ MODELS = [
     *grid(heads=[(32, 4), (4, 1)], head=512),  # Gemma 4
     *grid(heads=[(64, 1), (8, 1)], head=512, sinks=True, window=128),  # DeepSeek V4
 ]
-#: The prefill of latent attention: DeepSeek's, whole and split, and with the latent as its keys and values.
-LATENT = [*grid(heads=[(128, 128), (16, 16)], head=192, value=128), *grid(heads=(16, 1), head=576, value=512)]
-LATENT += grid(heads=(8, 1), head=320, value=256)
+#: The prefill of latent attention: DeepSeek's, whole and split; and with the latent as its keys and values.
+DEEPSEEK = grid(heads=[(128, 128), (16, 16)], head=192, value=128)
+LATENT = DEEPSEEK + grid(heads=(16, 1), head=576, value=512) + grid(heads=(8, 1), head=320, value=256)
 EVERY_OPTION = {"softcap": 30.0, "sinks": True}
 
 
@@ -77,7 +75,7 @@ def test_features(device: Device, draw: Draw, op: str, dtype: torch.dtype, keys:
 @rule("precision.bound")
 @cases({"dtype": BF16, "op": op} | row for op in FORMS for row in MODELS)
 @cases({"dtype": BF16, "op": op, "keys": 40} | row for op in UNPAGED for row in LATENT)
-@cases({"dtype": BF16, "op": "varlen_attention", "keys": 40, "lse": True} | row for row in LATENT[:2])
+@cases({"dtype": BF16, "op": "varlen_attention", "keys": 40, "lse": True} | row for row in DEEPSEEK)
 @cases(grid(dtype=[BF16, FP16], op="paged_attention", head=512, queries=1, heads=(32, 4), cache=[None, E4M3]))
 @cases(grid(dtype=BF16, op="paged_attention", head=64, queries=1, heads=(64, 8), sinks=True, window=[None, 128]))
 @cases(grid(dtype=BF16, op=FORMS, head=512, queries=[1, 70], recipe="normal"))
@@ -113,8 +111,8 @@ def test_cap_before_mask(device: Device, draw: Draw, op: str, dtype: torch.dtype
 
 
 @rule("edges.hidden")
-@cases(grid(dtype=BF16, op=FORMS[1:], softcap=50.0, window=17), modes=())
-@cases(grid(dtype=BF16, op=FORMS[1:], sinks=True), modes=())
+@cases(grid(dtype=BF16, op=RAGGED, softcap=50.0, window=17), modes=())
+@cases(grid(dtype=BF16, op=RAGGED, sinks=True), modes=())
 @cases(grid(dtype=NARROW, op="paged_attention", window=[None, 17]), modes=())
 def test_features_hidden(device: Device, draw: Draw, op: str, dtype: torch.dtype, **shape: Any) -> None:
     call = inputs.loudly_hidden(inputs.packed(draw, dtype, keys=[80], queries=[30], causal=True, **shape))

@@ -23,15 +23,18 @@ RowsOf = Callable[[Op], Iterator[Row]]
 LARGE_BLOCKS: Row = {"dtype": BF16, "block": 256, "op": "paged_attention"}
 
 
+def for_every_op(rows_of: RowsOf) -> list[Row]:
+    return [row | {"op": op.name} for op in declared().values() for row in rows_of(op)]
+
+
 def derived(rows_of: RowsOf, rows_of_options: RowsOf = lambda op: iter(()), **settings: Any) -> Callable[[Test], Test]:
     """The test's rows of release 0.1.0, and then for each op all that those leave out."""
 
     def add(test: Test) -> Test:
         released = RELEASED.get(test.__name__, [])
         covered = {subject(row) for group in released for row in group.rows_for(Options())}
-        rows = [row | {"op": op.name} for op in declared().values() for row in rows_of(op)]
-        rows = [row for row in rows if subject(row) not in covered]
-        rows += [row | {"op": op.name} for op in declared().values() for row in rows_of_options(op)]
+        rows = [row for row in for_every_op(rows_of) if subject(row) not in covered]
+        rows += for_every_op(rows_of_options)
         for group in [cases(rows, **settings), *reversed(released)]:
             group(test)
         return test
@@ -110,6 +113,7 @@ def each_unaligned(op: Op) -> Iterator[Row]:
 
 
 def decode_steps(rows_of: RowsOf) -> list[Row]:
+    """For every op that has a decode step. The sizes that make it one stay out of the ids."""
     rows = []
     for op in declared().values():
         if op.decode is not None:
@@ -120,6 +124,11 @@ def decode_steps(rows_of: RowsOf) -> list[Row]:
 
 def make(op: str, draw: Draw, sample: Sample | None = None, **sizes: Any) -> Call:
     return (sample or declared()[op].sample)(draw, **sizes)
+
+
+def two_calls(op: str, draw: Draw, **sizes: Any) -> list[Call]:
+    """Of the same shapes, and otherwise as different as the op allows."""
+    return [make(op, draw, **sizes), make(op, draw, declared()[op].other_sample, **sizes)]
 
 
 @rule("layout.aligned")
@@ -147,29 +156,28 @@ def test_unaligned(device: Device, draw: Draw, op: str, argument: str, layout: s
 @derived(each_dtype_in_turns, each_option_briefly)
 @cases(grid(**LARGE_BLOCKS, _repeats=REPEATS // 8))
 def test_history(device: Device, draw: Draw, op: str, repeats: int = REPEATS, **row: Any) -> None:
-    judge_history(device, make(op, draw, **row), make(op, draw, declared()[op].other_sample, **row), repeats=repeats)
+    judge_history(device, *two_calls(op, draw, **row), repeats=repeats)
 
 
 @rule("effects.history")
 @derived(first_dtype, modes=())
 def test_queued(device: Device, draw: Draw, op: str, **row: Any) -> None:
     row |= declared()[op].decode or {}
-    judge_queue(device, [make(op, draw, **row), make(op, draw, declared()[op].other_sample, **row)])
+    judge_queue(device, two_calls(op, draw, **row))
 
 
 @rule("effects.history")
 @cases(decode_steps(first_dtype), depth="smoke", modes=MODES)
 @cases(decode_steps(each_dtype) + decode_steps(each_option) + grid(**LARGE_BLOCKS), modes=MODES)
 def test_steps(device: Device, draw: Draw, op: str, **row: Any) -> None:
-    judge_steps(device, make(op, draw, **row), make(op, draw, declared()[op].other_sample, **row))
+    judge_steps(device, *two_calls(op, draw, **row))
 
 
 @rule("range.nan")
 @derived(each_float)
 def test_nan(device: Device, draw: Draw, op: str, **row: Any) -> None:
-    """A row's own sample has its NaN already."""
     call = make(op, draw, **row)
-    if "sample" not in row:
+    if "sample" not in row:  # A row's own sample has its NaN already.
         first = call[call.op.first]
         wide = first.to(torch.float32, copy=True)
         wide.view(-1)[wide.numel() // 2 + 1] = math.nan

@@ -93,9 +93,10 @@ def test_long(device: Device, draw: Draw, dtype: torch.dtype, batch: str, **shap
 @rule("precision.bound", "latent_attention")
 @cases(grid(dtype=BF16, length=1 << 20, chosen=2048))
 def test_far_positions(device: Device, draw: Draw, dtype: torch.dtype, length: int, chosen: int) -> None:
-    call = inputs.stretched(inputs.latent(draw, dtype, keys=[61 * 64], queries=[3], heads=8), length)
+    call = inputs.stretched(inputs.latent(draw, dtype, keys=[inputs.KEYS_TO_STRETCH], queries=[3], heads=8), length)
     positions = torch.arange(length - 3, length)
-    judge(device, call.given(indices=inputs.choose(draw, positions, torch.full([3], length), chosen, "mixed")))
+    indices = inputs.choose(draw, positions, torch.full_like(positions, length), chosen, "mixed")
+    judge(device, call.given(indices=indices))
 
 
 @rule("precision.bound", "latent_attention")

@@ -42,7 +42,7 @@ def test_indexer(device: Device, draw: Draw, dtype: torch.dtype, batch: str, **s
 @cases(grid(dtype=BF16, length=163840, heads=8))
 @cases(grid(dtype=BF16, length=1 << 20, heads=64), markers.memory(2 * markers.GiB), depth="full")
 def test_indexer_far_positions(device: Device, draw: Draw, dtype: torch.dtype, length: int, heads: int) -> None:
-    judge(device, inputs.stretched(inputs.indexer(draw, dtype, keys=[61 * 64], heads=heads), length))
+    judge(device, inputs.stretched(inputs.indexer(draw, dtype, keys=[inputs.KEYS_TO_STRETCH], heads=heads), length))
 
 
 @rule("range.serving", "index_scores")

@@ -35,13 +35,15 @@ def is_decode(**_: object) -> bool:
 
 
 def judge_padded(device: Device, call: Call, count: int, **each: int) -> None:
+    """With `count` rows or sequences of padding. `each` gives, by axis, the rows of one such sequence."""
     judge(device, call, program=partial(padding.exercise, count, each))
 
 
 def written(rows: Rows, gib: float, read: float = 0) -> Group:
     """Cases in which the kernel writes so many GiB, and reads so many that are only reserved."""
-    marks = markers.memory(math.ceil((gib + 0.5) * markers.GiB)), markers.reserves(math.ceil(read * markers.GiB))
-    return cases(rows, *marks, depth="full")
+    memory = markers.memory(math.ceil((gib + 0.5) * markers.GiB))
+    reserved = markers.reserves(math.ceil(read * markers.GiB))
+    return cases(rows, memory, reserved, depth="full")
 
 
 @rule("precision.bound")
