@@ -1,14 +1,16 @@
-"""The references of attention's options against the contract's words, written out element by element."""
+"""The references of attention against the contract's words, written out element by element."""
 
 import math
 from itertools import product
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from backends.cpu import CpuBackend
 from backends.spec import Unsupported
-from conformance.ops.attention import cache, far, features, inputs, merge
+from conformance.ops.attention import FORMS, cache, far, features, inputs, merge
 from conformance.ops.judge import check_outputs, judge
 from conformance.oracle.draw import Draw
 from conformance.oracle.grids import BF16, E4M3, E5M2, FNUZ, every_value
@@ -16,65 +18,126 @@ from conformance.oracle.rules import Observations, Violation
 from tests.harness.misbehaving import WrittenForTheFirstRelease
 from tests.model.local import Local
 
+HEADS, GROUP = 4, 2
 QUERIES, KEYS = [3, 2, 0, 4, 1], [37, 0, 5, 2, 20]
 each_softmax = pytest.mark.parametrize(
     ("softcap", "sinks", "window"), [*product([None, 1.5], [False, True], [None, 3])]
 )
+quick = settings(max_examples=40, deadline=None, derandomize=True, database=None)
 
 
-def one_query(call, q, keys, values, position, head):
-    """The output and the log-sum-exp of a causal query."""
+def make(form, **shape):
+    return form(Draw(0, ""), BF16, "normal", heads=(HEADS, HEADS // GROUP), head=16, **shape)
+
+
+def whole(answer):
+    """With NaN where no part answers, so that an element which nothing judges shows."""
+    out = torch.full(answer.grouped, math.nan, dtype=torch.float64)
+    for part in answer.parts:
+        out[part.where] = part.want
+    return out.view(answer.shape)
+
+
+def one_query(call, q, keys, values, position, head, allowed=None):
+    """The output and the log-sum-exp of the query at this position."""
     softcap, window = call.kwargs.get("softcap"), call.kwargs.get("window", math.inf)
+    is_causal = call.method == "paged_attention" or "causal" in call.kwargs
     total = math.exp(call["sinks"][head]) if "sinks" in call.kwargs else 0.0
     out = torch.zeros(values.shape[-1], dtype=torch.float64)
     for j in range(len(keys)):
-        if position - window < j <= position:
-            score = call["scale"] * float(q.double() @ keys[j].double())
-            weight = math.exp(softcap * math.tanh(score / softcap) if softcap else score)
-            out, total = out + weight * values[j].double(), total + weight
+        if is_causal and not position - window < j <= position:
+            continue
+        if allowed is not None and not allowed[j]:
+            continue
+        score = call["scale"] * float(q.double() @ keys[j].double())
+        weight = math.exp(softcap * math.tanh(score / softcap) if softcap else score)
+        out += weight * values[j].double()
+        total += weight
     return (out / total, math.log(total)) if total else (out, -math.inf)
 
 
-def each_query():
+def each_query(queries, keys):
     """Its sequence, its row, its position and its head."""
-    for sequence, (count, length) in enumerate(zip(QUERIES, KEYS, strict=True)):
-        for i, head in product(range(count), range(4)):
-            yield sequence, sum(QUERIES[:sequence]) + i, length - count + i, head
+    for sequence, (count, length) in enumerate(zip(queries, keys, strict=True)):
+        for i, head in product(range(count), range(HEADS)):
+            yield sequence, sum(queries[:sequence]) + i, length - count + i, head
+
+
+def check_dense(queries, keys, **options):
+    call = make(inputs.dense, batch=2, queries=queries, keys=keys, **options)
+    mask = call.kwargs.get("mask", torch.tensor(True)).expand(2, HEADS, queries, keys)
+    got = whole(call.expected())
+    for b, h, i in product(range(2), range(HEADS), range(queries)):
+        k, v = call["k"][b, h // GROUP], call["v"][b, h // GROUP]
+        want, _ = one_query(call, call["q"][b, h, i], k, v, keys - queries + i, h, mask[b, h, i])
+        torch.testing.assert_close(got[b, h, i], want)
+
+
+def check_packed(queries, keys, **options):
+    call = make(inputs.packed, queries=queries, keys=keys, **options)
+    got = {name: whole(answer) for name, answer in call.answers().items()}
+    for sequence, row, position, h in each_query(queries, keys):
+        k, v = (call[name].split(keys)[sequence][:, h // GROUP] for name in "kv")
+        want, want_lse = one_query(call, call["q"][row, h], k, v, position, h)
+        torch.testing.assert_close(got["out"][row, h], want)
+        if options.get("lse"):
+            assert float(got["lse"][row, h]) == pytest.approx(want_lse)
+
+
+def check_paged(queries, keys, **options):
+    call = make(inputs.paged, queries=queries, keys=keys, block=16, **options)
+    got = whole(call.expected())
+    caches = [call[f"{name}_cache"].double() * call.kwargs.get(f"{name}_scale", 1) for name in "kv"]
+    for sequence, row, position, h in each_query(queries or [1] * len(keys), keys):
+        j = torch.arange(keys[sequence])
+        k, v = (values[call["block_table"][sequence, j // 16], j % 16, h // GROUP] for values in caches)
+        want, _ = one_query(call, call["q"][row, h], k, v, position, h)
+        torch.testing.assert_close(got[row, h], want)
+
+
+@quick
+@given(
+    queries=st.integers(1, 5),
+    keys=st.integers(1, 9),
+    causal=st.booleans(),
+    window=st.sampled_from([None, 1, 3]),
+    mask=st.sampled_from([None, "bhqk", "bk"]),
+)
+def test_dense(queries, keys, causal, window, mask):
+    check_dense(queries, keys, causal=causal, window=window, mask=mask)
 
 
 @each_softmax
-def test_dense(softcap, sinks, window):
-    options = {"softcap": softcap, "sinks": sinks, "window": window, "value": 8, "causal": True}
-    call = inputs.dense(Draw(0, ""), BF16, "normal", 2, (4, 2), 3, 7, 16, **options)
-    got = call.expected().values()
-    for b, h, i in product(range(2), range(4), range(3)):
-        want, _ = one_query(call, call["q"][b, h, i], call["k"][b, h // 2], call["v"][b, h // 2], 4 + i, h)
-        torch.testing.assert_close(got[b, h, i], want)
+def test_dense_with_options(softcap, sinks, window):
+    check_dense(3, 7, softcap=softcap, sinks=sinks, window=window, value=8, causal=True)
+
+
+@quick
+@given(
+    lengths=st.lists(st.tuples(st.integers(0, 4), st.integers(0, 6)), min_size=1, max_size=3),
+    causal=st.booleans(),
+    window=st.sampled_from([None, 2]),
+)
+def test_packed(lengths, causal, window):
+    queries, keys = zip(*lengths, strict=True)
+    check_packed(queries, keys, causal=causal, window=window)
 
 
 @each_softmax
 def test_packed_with_its_log_sum_exp(softcap, sinks, window):
-    options = {"softcap": softcap, "sinks": sinks, "window": window, "value": 24, "causal": True, "lse": True}
-    call = inputs.packed(Draw(0, ""), BF16, "normal", KEYS, QUERIES, (4, 2), 16, **options)
-    out, lse = (answer.values() for answer in call.answers().values())
-    for sequence, row, position, h in each_query():
-        k, v = (call[name].split(KEYS)[sequence][:, h // 2] for name in "kv")
-        want, want_lse = one_query(call, call["q"][row, h], k, v, position, h)
-        torch.testing.assert_close(out[row, h], want)
-        assert float(lse[row, h]) == pytest.approx(want_lse)
+    check_packed(QUERIES, KEYS, softcap=softcap, sinks=sinks, window=window, value=24, causal=True, lse=True)
+
+
+@quick
+@given(keys=st.lists(st.integers(0, 40), min_size=1, max_size=3), window=st.sampled_from([None, 5]))
+def test_paged(keys, window):
+    check_paged(None, keys, window=window, stale="nan")
 
 
 @each_softmax
 @pytest.mark.parametrize("dtype", [None, torch.int8, FNUZ])
 def test_paged_with_several_queries(softcap, sinks, window, dtype):
-    options = {"softcap": softcap, "sinks": sinks, "window": window, "queries": QUERIES, "cache": dtype}
-    call = inputs.paged(Draw(0, ""), BF16, "normal", KEYS, (4, 2), 16, 16, **options)
-    got = call.expected().values()
-    caches = [call[f"{name}_cache"].double() * call.kwargs.get(f"{name}_scale", 1) for name in "kv"]
-    for sequence, row, position, h in each_query():
-        j = torch.arange(KEYS[sequence])
-        k, v = (values[call["block_table"][sequence, j // 16], j % 16, h // 2] for values in caches)
-        torch.testing.assert_close(got[row, h], one_query(call, call["q"][row, h], k, v, position, h)[0])
+    check_paged(QUERIES, KEYS, softcap=softcap, sinks=sinks, window=window, cache=dtype)
 
 
 def test_padding_and_a_later_position_change_no_live_result():
@@ -134,7 +197,7 @@ def test_far_blocks_lie_on_both_sides_of_the_limit_and_their_landings_are_held(e
         assert (block * each + within) % limit // each in held
 
 
-@pytest.mark.parametrize("op", ["attention", "varlen_attention", "paged_attention"])
+@pytest.mark.parametrize("op", FORMS)
 def test_an_attend_of_seven_arguments_serves_what_it_can_and_declines_the_rest(op):
     served, declined = [{}], {"softcap": {"softcap": 50.0}, "sinks": {"sinks": True}}
     if op == "paged_attention":

@@ -73,6 +73,19 @@ def test_the_declared_axes_are_the_samples(op):
 
 
 @every_op
+def test_the_reference_leaves_no_element_out(op):
+    """The comparison goes by the parts, so an element that is in none would pass whatever it held."""
+    for switch in [{}, *op.options.values()]:
+        call = op.sample(Draw(0, op.name), **op.dtypes[0] | switch)
+        for name, answer in call.answers().items():
+            if isinstance(answer, Expected):
+                is_judged = torch.zeros(answer.grouped, dtype=torch.bool)
+                for part in answer.parts:
+                    is_judged[part.where] = True
+                assert is_judged.all(), (name, switch)
+
+
+@every_op
 def test_every_smaller_call_is_valid(op):
     call, device = sample(op), Local(CpuBackend)
     smaller = list(axes.smaller(call))
@@ -98,6 +111,7 @@ def test_an_op_has_its_own_cases_faults_and_documentation(op):
         lambda draw: norm.inputs.typical(draw, BF16, "lrage"),
         lambda draw: matmul.inputs.linear(draw, BF16, "lrage"),
         lambda draw: attention.inputs.paged(draw, BF16, stale="lrage"),
+        lambda draw: attention.inputs.dense(draw, BF16, mask="lrage"),
         lambda draw: activation.inputs.typical(draw, BF16).viewing("lrage", "rows"),
     ],
 )

@@ -1,4 +1,4 @@
-"""The references of the activations, norms, mrope and quantizing, against the specification's words."""
+"""The references of the activations, norms, rope, scaled products and quantizing, against the specification's words."""
 
 import itertools
 import math
@@ -37,14 +37,15 @@ def rms_norm(row, weight, eps):
 
 @pytest.mark.parametrize("interleaved", EITHER)
 @pytest.mark.parametrize("limit", [None, 2.0])
-def test_swiglu(draw, limit, interleaved):
+@pytest.mark.parametrize(("alpha", "beta"), [(1.0, 0.0), (1.702, 0.5)])
+def test_swiglu(draw, limit, alpha, beta, interleaved):
     def element(row, i):
         g, u = (row[2 * i], row[2 * i + 1]) if interleaved else (row[i], row[9 + i])
         if limit:
             g, u = min(g, limit), max(-limit, min(u, limit))
-        return g * sigmoid(1.702 * g) * (u + 0.5)
+        return g * sigmoid(alpha * g) * (u + beta)
 
-    call = activation.inputs.typical(draw, BF16, 5, 9, limit=limit, alpha=1.702, beta=0.5, interleaved=interleaved)
+    call = activation.inputs.typical(draw, BF16, 5, 9, limit=limit, alpha=alpha, beta=beta, interleaved=interleaved)
     assert_is(call.expected(), [[element(row, i) for i in range(9)] for row in call["x"].tolist()])
 
 
@@ -64,9 +65,15 @@ def test_relu2(draw):
     assert_is(call.expected(), [[max(value, 0) ** 2 for value in row] for row in call["x"].tolist()])
 
 
+def test_rms_norm(draw):
+    call = norm.inputs.typical(draw, BF16, tokens=3, width=10, eps=0.5)
+    assert_is(call.expected(), [rms_norm(row, call["weight"].tolist(), 0.5) for row in call["x"].tolist()])
+
+
 def test_offset_and_sum(draw):
     call = norm.inputs.added(draw, BF16, tokens=3, width=10, eps=0.25, offset=1.0, weight="float32")
-    sums, gains = (call["x"].double() + call["residual"].double()).tolist(), (call["weight"].double() + 1).tolist()
+    sums = (call["x"].double() + call["residual"].double()).tolist()
+    gains = (call["weight"].double() + 1).tolist()
     assert_is(call.answers()["sum"], sums)
     assert_is(call.answers()["out"], [rms_norm(row, gains, 0.25) for row in sums])
     alone = norm.rms_norm(call["x"], call["weight"], eps=0.25, offset=1.0)
@@ -90,6 +97,16 @@ def test_gated_norm(draw, group, gate_first):
     assert_is(call.expected(), rows)
 
 
+@pytest.mark.parametrize(("interleaved", "partner"), [(False, 2), (True, 1)])
+def test_rope_turns_a_pair_and_leaves_the_channels_past_its_tables(draw, interleaved, partner):
+    call = rope.inputs.typical(draw, BF16, tokens=1, heads=1, head=6, rotary=4, interleaved=interleaved)
+    x, got = call["x"].flatten().tolist(), call.expected().values().flatten().tolist()
+    (position,) = call["positions"]
+    turn = complex(float(call["cos"][position, 0]), float(call["sin"][position, 0]))
+    assert complex(got[0], got[partner]) == pytest.approx(complex(x[0], x[partner]) * turn, rel=1e-12)
+    assert got[4:] == x[4:]
+
+
 @pytest.mark.parametrize(("take_turns", "read"), [(False, "0000011122"), (True, "0120120100")])
 @pytest.mark.parametrize("interleaved", EITHER)
 def test_mrope(draw, interleaved, take_turns, read):
@@ -103,6 +120,12 @@ def test_mrope(draw, interleaved, take_turns, read):
         want[token, :, a] = x[token, :, a] * cos - x[token, :, b] * sin
         want[token, :, b] = x[token, :, b] * cos + x[token, :, a] * sin
     assert_is(call.expected(), want.tolist())
+
+
+def test_a_scaled_product_of_many_parts(draw):
+    call = matmul.inputs.scaled(draw, torch.int8, m=600, k=5000, n=300)
+    want = call["a"].double() @ call["b"].double() * call["scale_a"] * call["scale_b"]
+    torch.testing.assert_close(call.expected().values(), want)
 
 
 def test_block_scales(draw):
