@@ -100,12 +100,14 @@ def specimens() -> dict[str, Specimen]:
 
     package = Path(__file__).parent
     for path in sorted(package.glob("*/**/faults*.py")):
-        importlib.import_module(".".join([package.name, *path.relative_to(package).with_suffix("").parts]))
+        module = path.relative_to(package.parent).with_suffix("")
+        importlib.import_module(".".join(module.parts))
     plant_in_every_op()
     return _known
 
 
 def __getattr__(name: str) -> type:
+    """What makes each specimen a backend of this module."""
     if not name.startswith("_") and "__" in name and name in specimens():
         return specimens()[name].backend()
     raise AttributeError(name)
@@ -113,17 +115,21 @@ def __getattr__(name: str) -> type:
 
 def to_bits(t: Tensor, bits: int, truncate: bool = False) -> Tensor:
     """float32 with only this many significant bits, as TF32 keeps 11."""
+    wide = t.float()
     dropped = 24 - bits
-    word = t.float().contiguous().view(torch.int32)
-    rounded = ((word + (0 if truncate else 1 << dropped - 1)) >> dropped << dropped).view(torch.float32)
-    return torch.where(t.float().isfinite(), rounded, t.float())
+    words = wide.contiguous().view(torch.int32)
+    if not truncate:
+        words = words + (1 << (dropped - 1))  # Half of the last bit that stays.
+    rounded = ((words >> dropped) << dropped).view(torch.float32)
+    return torch.where(wide.isfinite(), rounded, wide)
 
 
 def truncated(t: Tensor, dtype: torch.dtype) -> Tensor:
     """Rounded toward zero."""
     nearest = t.to(dtype)
     codes = nearest.view(INTEGERS[dtype.itemsize])
-    return (codes - (nearest.float().abs() > t.float().abs()).to(codes.dtype)).view(dtype)
+    went_outward = nearest.float().abs() > t.float().abs()
+    return (codes - went_outward.to(codes.dtype)).view(dtype)
 
 
 def through(t: Tensor, dtype: torch.dtype) -> Tensor:

@@ -69,6 +69,7 @@ def test_speed_linear(device: Device, draw: Draw, dtype: torch.dtype, **shape: A
 INT8 = torch.int8
 COMMON = [INT8, E4M3]
 SCALES = ["row+column", "tensor", "row", "column"]
+DEPTHS = [2, 15, 17, 48, 127, 128, 129, 1040, 4160, HIDDEN, INTERMEDIATE]
 SCALED = pairwise(
     dtype=[INT8, E4M3, E5M2],
     out=FLOATS,
@@ -79,8 +80,6 @@ SCALED = pairwise(
     order=["columns", "rows"],
     recipe=["normal", "positive"],
 )
-CASTS = [(a, b) for a in FLOATS for b in (*FLOATS, E4M3, E5M2) if a != b]
-CASTS += [(a, b) for a in (E4M3, E5M2) for b in FLOATS]
 FULL_E4M3 = markers.capability("e4m3-448")
 
 
@@ -88,15 +87,7 @@ FULL_E4M3 = markers.capability("e4m3-448")
 @cases(grid(scales=SCALES, dtype=COMMON, out=BF16, recipe="owned", m=64), smoke=2)
 @cases(grid(dtype=[*COMMON, E5M2], out=FLOATS, recipe=["owned", "positive", "limits"], m=64))
 @cases(grid(dtype=[E4M3, E5M2], out=BF16, recipe="small"))
-@cases(
-    grid(
-        dtype=COMMON,
-        out=BF16,
-        recipe="owned",
-        m=64,
-        k=[2, 15, 17, 48, 127, 128, 129, 1040, 4160, HIDDEN, INTERMEDIATE],
-    )
-)
+@cases(grid(dtype=COMMON, out=BF16, recipe="owned", m=64, k=DEPTHS))
 @cases(grid(dtype=COMMON, out=[BF16, FP32], recipe=["positive", "limits", "swamp"], k=INTERMEDIATE))
 @cases(grid(dtype=COMMON, out=BF16, recipe="positive", m=[*edges(257), 2049, TOKENS]))
 @cases(grid(dtype=COMMON, out=BF16, recipe="positive", n=[1, 15, 16, 65, 144, 272, 4160, INTERMEDIATE + 64]))
@@ -119,7 +110,7 @@ BLOCK_SHARDS = [(1, 7168, 192), (17, 256, 1792), (33, 512, 576), (64, 192, 2112)
 
 
 @rule("precision.bound", "scaled_matmul")
-@cases(grid(dtype=COMMON[::-1], out=BF16, block=128, recipe=BOTH, m=64, k=400, n=336), smoke=1)
+@cases(grid(dtype=[E4M3, INT8], out=BF16, block=128, recipe=BOTH, m=64, k=400, n=336), smoke=1)
 @cases(row | {"block": 128, "recipe": "positive"} for row in BLOCKS)
 @cases(grid(dtype=COMMON, out=BF16, block=[32, 64, 256], recipe="owned", m=64, k=528, n=272))
 @cases(grid(dtype=COMMON, out=BF16, block=128, recipe="positive", m=3, k=[1, 127, 129], n=129))
@@ -162,7 +153,8 @@ def test_speed_scaled(device: Device, draw: Draw, dtype: torch.dtype, **shape: A
 
 @rule("precision.bound", "cast")
 @cases(grid(dtype=BF16, to=E4M3), smoke=1)
-@cases({"dtype": a, "to": b} for a, b in CASTS)
+@cases(row for row in grid(dtype=FLOATS, to=[*FLOATS, E4M3, E5M2]) if row["dtype"] != row["to"])
+@cases(grid(dtype=[E4M3, E5M2], to=FLOATS))
 @cases([*grid(dtype=[BF16, FP32], to=E4M3, top=448), *grid(dtype=E4M3, to=BF16, top=448)], FULL_E4M3)
 @cases([*grid(dtype=FLOATS, to=FNUZ), *grid(dtype=FNUZ, to=FLOATS)])
 def test_cast(device: Device, dtype: torch.dtype, to: torch.dtype, top: float | None = None) -> None:

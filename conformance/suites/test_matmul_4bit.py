@@ -15,7 +15,8 @@ from conformance.oracle.grids import BF16, NARROW, edges, grid, pairwise
 from conformance.oracle.sizes import INTERMEDIATE, TOKENS, VOCABULARY
 from conformance.suites.schemes import quantized
 
-FORMATS = FOUR_BIT_SCHEMES[1:]
+#: One scheme of each format.
+FORMATS = ["int4-zeros", "mxfp4", "nvfp4"]
 COMBINED = pairwise(
     scheme=FOUR_BIT_SCHEMES,
     dtype=NARROW,

@@ -17,7 +17,8 @@ from conformance.oracle.sizes import HIDDEN, INTERMEDIATE
 from conformance.oracle.tensors import dense
 
 COMMON = [E4M3, torch.int8]
-GROUPS, EITHER = [None, 128], [False, True]
+GROUPS = [None, 128]
+EITHER = [False, True]
 COMBINED = pairwise(
     dtype=FLOATS,
     to=COMMON,

@@ -8,16 +8,17 @@ import markers
 from conformance.device import far_apart
 from conformance.harness.catalogue import Row, cases, rule
 from conformance.harness.device import Device
-from conformance.ops.formats.inputs import SCHEMES
+from conformance.ops.formats.inputs import EIGHT_BIT_SCHEMES, SCHEMES
 from conformance.ops.judge import judge, judge_speed
 from conformance.ops.moe import inputs
 from conformance.oracle.draw import Draw
-from conformance.oracle.grids import BF16, FLOATS, FP16, NARROW, grid, pairwise
+from conformance.oracle.grids import BF16, FLOATS, FNUZ, FP32, NARROW, grid, pairwise
 from conformance.oracle.sizes import TOKENS
 from conformance.suites.schemes import quantized
 
 #: One scheme of each format.
-FORMATS = ["float", "int8", "fp8-blocks", "int4-zeros", "mxfp4", "nvfp4"]
+QUANTIZED = ["int8", "fp8-blocks", "int4-zeros", "mxfp4", "nvfp4"]
+FORMATS = ["float", *QUANTIZED]
 GPT_OSS = {"gate": "gpt-oss", "bias": "both"}
 COMBINED = pairwise(
     scheme=["float", *SCHEMES],
@@ -34,15 +35,16 @@ MODELS: list[Row] = [
     {"hidden": 2048, "width": 768},  # Qwen3 30B
     {"hidden": 4096, "width": 176},  # GLM-4.5 Air over 8 ranks
     {"hidden": 2688, "width": 232, "gate": "relu2"},  # Nemotron 3 Nano over 8
-    {"hidden": 2880, "width": 360} | GPT_OSS,  # Over 8
-    {"hidden": 2880, "width": 1440, "scheme": "mxfp4"} | GPT_OSS,  # Over 2
+    {"hidden": 2880, "width": 360} | GPT_OSS,  # gpt-oss over 8
+    {"hidden": 2880, "width": 1440, "scheme": "mxfp4"} | GPT_OSS,  # gpt-oss over 2
     {"hidden": 7168, "width": 256, "scheme": "fp8-blocks"},  # DeepSeek V3 over 8
     {"hidden": 7168, "width": 256, "scheme": "int4", "group": 32},  # Kimi K2 over 8
     {"hidden": 4096, "width": 192, "scheme": "int8"},  # Qwen3 235B over 8
     {"hidden": 2688, "width": 464, "scheme": "nvfp4", "gate": "relu2"},  # Nemotron 3 Nano over 4
 ]
+DEEPSEEK_V3: Row = {"hidden": 7168, "width": 2048, "scheme": "fp8-blocks"}
 WHOLE_MODELS: list[Row] = [
-    {"hidden": 7168, "width": 2048, "scheme": "fp8-blocks"},  # DeepSeek V3
+    DEEPSEEK_V3,
     {"hidden": 7168, "width": 3072, "scheme": "mxfp4", "gate": "limit"},  # DeepSeek V4
     {"hidden": 4096, "width": 14336},  # Mixtral
     {"hidden": 5120, "width": 8192, "weight_input": True},  # Llama 4
@@ -60,11 +62,11 @@ LARGE = markers.memory(2 * markers.GiB)
 @cases(grid(dtype=FLOATS, gate=["silu", "gelu"], terms=1, top_k=1, tokens=64))
 @cases(grid(dtype=BF16, weight_input=True, bias=["none", "both"], tokens=33))
 @quantized(grid(dtype=BF16, scheme=SCHEMES, tokens=64, hidden=256, width=256), smoke=1)
-@quantized(grid(dtype=BF16, scheme=SCHEMES[:4], recipe="codes", top_k=1, tokens=32))
+@quantized(grid(dtype=BF16, scheme=EIGHT_BIT_SCHEMES, recipe="codes", top_k=1, tokens=32))
 @quantized(grid(dtype=BF16, scheme="fp8", recipe="codes", top_k=1, tokens=32, top=448), markers.capability("e4m3-448"))
 @quantized(grid(dtype=BF16, scheme=["int4", "int4-zeros"], group=[32, 64, 256], hidden=256, width=256))
 @quantized(grid(dtype=BF16, scheme=["int8-blocks", "fp8-blocks"], hidden=320, width=192, tokens=32))
-@cases(grid(dtype=BF16, scheme=["fp8", "fp8-blocks"], recipe=["owned", "codes"], fp8=torch.float8_e4m3fnuz, hidden=256))
+@cases(grid(dtype=BF16, scheme=["fp8", "fp8-blocks"], recipe=["owned", "codes"], fp8=FNUZ, hidden=256))
 @quantized(grid(dtype=BF16, scheme=SCHEMES, recipe="uneven", hidden=384, width=256, terms=3))
 @quantized(grid(dtype=BF16, scheme=["float", *SCHEMES], recipe="positive", tokens=2))
 @quantized(grid(dtype=BF16, scheme=FORMATS, tokens=1, hidden=1024))
@@ -87,8 +89,8 @@ def test_experts(device: Device, draw: Draw, dtype: torch.dtype, **shape: Any) -
 @cases(grid(dtype=BF16, tokens=32771, hidden=32, width=32, weight_input=True))
 @cases(grid(dtype=BF16, tokens=32771, hidden=32, width=32, routing="remote", **GPT_OSS))
 @quantized(grid(dtype=BF16, scheme=FORMATS, routing="all-remote", bias="both"))
-@quantized(grid(dtype=BF16, scheme=FORMATS[1:], tokens=2051, routing="same", top_k=1))
-@quantized(grid(dtype=BF16, scheme=FORMATS[1:], experts=288, top_k=8, tokens=4))
+@quantized(grid(dtype=BF16, scheme=QUANTIZED, tokens=2051, routing="same", top_k=1))
+@quantized(grid(dtype=BF16, scheme=QUANTIZED, experts=288, top_k=8, tokens=4))
 def test_experts_routing(device: Device, draw: Draw, dtype: torch.dtype, **shape: Any) -> None:
     judge(device, inputs.experts(draw, dtype, **shape))
 
@@ -101,7 +103,7 @@ def test_experts_routing(device: Device, draw: Draw, dtype: torch.dtype, **shape
 @cases(grid(dtype=NARROW, recipe="swamp", experts=1, top_k=1, tokens=2, hidden=16384, width=8))
 @cases(grid(dtype=NARROW, recipe="swamp", experts=1, top_k=1, tokens=2, hidden=8, width=16384))
 @quantized({"dtype": BF16, "experts": 2} | model for model in MODELS)
-@quantized(grid(dtype=BF16, experts=1, top_k=1, **WHOLE_MODELS[0]))
+@quantized(grid(dtype=BF16, experts=1, top_k=1, **DEEPSEEK_V3))
 @quantized(({"dtype": BF16, "experts": 2} | model for model in WHOLE_MODELS), LARGE, depth="full")
 @quantized([LONG_AND_WIDE, LONG_AND_WIDE | {"scheme": "fp8-blocks"}], markers.reserves(8 * markers.GiB), depth="full")
 @cases([LONG_AND_COPIED], LARGE, markers.reserves(9 * markers.GiB), depth="full")
@@ -127,7 +129,7 @@ def test_packed_experts_past_32_bits(device: Device, draw: Draw, dtype: torch.dt
 
 @rule("range.serving", "experts")
 @cases(grid(dtype=FLOATS, recipe="large", gate=["silu", "gelu", "relu2", "gpt-oss"]))
-@quantized(grid(dtype=NARROW, recipe="large", scheme=FORMATS[1:]))
+@quantized(grid(dtype=NARROW, recipe="large", scheme=QUANTIZED))
 def test_experts_range(device: Device, draw: Draw, dtype: torch.dtype, **shape: Any) -> None:
     judge(device, inputs.experts(draw, dtype, **shape), "range.serving")
 
@@ -142,7 +144,7 @@ def test_dead_expert(device: Device, draw: Draw, dtype: torch.dtype, **shape: An
 
 
 @rule("range.float32", "experts")
-@cases({"dtype": dtype, "recipe": "extreme"} for dtype in FLOATS if dtype != FP16)
+@cases(grid(dtype=[BF16, FP32], recipe="extreme"))
 def test_experts_extremes(device: Device, draw: Draw, dtype: torch.dtype, **shape: Any) -> None:
     judge(device, inputs.experts(draw, dtype, **shape), "range.float32")
 

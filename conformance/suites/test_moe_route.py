@@ -8,11 +8,11 @@ from conformance.harness.catalogue import cases, rule
 from conformance.harness.device import Device
 from conformance.ops.judge import judge, judge_speed
 from conformance.ops.moe import DEEPSEEK, inputs
+from conformance.ops.moe.inputs import SCORINGS
 from conformance.oracle.draw import Draw
 from conformance.oracle.grids import BF16, FLOATS, FP32, edges, grid, pairwise
 from conformance.oracle.sizes import TOKENS
 
-SCORINGS = ["softmax", "sigmoid", "sqrt_softplus"]
 STEERED = {"scoring": "sigmoid", "renormalize": True, "bias": "small"}
 DEEPSEEK_V3 = DEEPSEEK | {"experts": 256, "top_k": 8}
 MODELS: list[dict[str, Any]] = [
@@ -50,11 +50,11 @@ COMBINED = pairwise(
 @cases({"dtype": BF16, "tokens": 1} | model for model in MODELS)
 @cases(grid(dtype=BF16, experts=256, top_k=8, bias=["none", "small"], groups=[(2, 1), (16, 5), (32, 8)]))
 @cases(COMBINED)
-@cases(grid(dtype=FLOATS, recipe=["close", "ties", "peaked"], scoring=SCORINGS[:2], renormalize=True))
+@cases(grid(dtype=FLOATS, recipe=["close", "ties", "peaked"], scoring=["softmax", "sigmoid"], renormalize=True))
 @cases(grid(dtype=BF16, recipe=["close", "ties", "peaked"], scoring=SCORINGS, groups=(8, 3)))
 @cases(grid(dtype=BF16, experts=[1, 2, 3], top_k=1) + grid(dtype=BF16, experts=[4, 8, 32], top_k=4))
 @cases(grid(dtype=BF16, experts=[8, 32], top_k=8) + grid(dtype=BF16, top_k=[5, 7, 9, 17, 32]))
-@cases(grid(dtype=BF16, experts=edges(896, 7, both_sides_to=128), scoring=SCORINGS[:2]))
+@cases(grid(dtype=BF16, experts=edges(896, 7, both_sides_to=128), scoring=["softmax", "sigmoid"]))
 @cases(grid(dtype=BF16, tokens=[*edges(4097, both_sides_to=1), TOKENS], experts=8, top_k=2, renormalize=True))
 @cases(grid(dtype=BF16, tokens=8195, **DEEPSEEK))
 @cases(grid(dtype=BF16, tokens=1025, experts=896, top_k=16, **STEERED))
@@ -64,9 +64,9 @@ def test_route(device: Device, draw: Draw, dtype: torch.dtype, **shape: Any) -> 
 
 @rule("range.serving", "route")
 @cases(grid(dtype=BF16, recipe=["high", "low", "large"], scoring=SCORINGS, renormalize=[False, True]))
-@cases(grid(dtype=FLOATS, recipe=["high", "low", "large"], scoring=SCORINGS[::2], bias="small"))
+@cases(grid(dtype=FLOATS, recipe=["high", "low", "large"], scoring=["softmax", "sqrt_softplus"], bias="small"))
 @cases(grid(dtype=BF16, recipe="vanishing", scoring=SCORINGS, renormalize=True))
-@cases(grid(dtype=BF16, recipe="vanishing", scoring=SCORINGS[1:], renormalize=True, bias="small"))
+@cases(grid(dtype=BF16, recipe="vanishing", scoring=["sigmoid", "sqrt_softplus"], renormalize=True, bias="small"))
 def test_route_range(device: Device, draw: Draw, dtype: torch.dtype, **shape: Any) -> None:
     judge(device, inputs.route(draw, dtype, **shape), "range.serving")
 

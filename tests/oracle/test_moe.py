@@ -64,9 +64,8 @@ def mixed(call):
             if expert >= 0:
                 before, after = (weight, 1) if options.get("weight_input") else (1, weight)
                 first, second = layers[expert]
-                out[token] += after * second(
-                    torch.tensor(activate(first(before * x).tolist(), **options), dtype=x.dtype)
-                )
+                activated = activate(first(before * x).tolist(), **options)
+                out[token] += after * second(torch.tensor(activated, dtype=x.dtype))
     return out
 
 
@@ -135,7 +134,7 @@ def routed(logits, top_k, scoring="softmax", renormalize=False, bias=None, group
     return {expert: scores[expert] / total * scale for expert in chosen}
 
 
-@pytest.mark.parametrize("scoring", ["softmax", "sigmoid", "sqrt_softplus"])
+@pytest.mark.parametrize("scoring", inputs.SCORINGS)
 @pytest.mark.parametrize("bias", ["none", "negative"])
 @pytest.mark.parametrize("options", [{}, {"groups": (8, 3), "renormalize": True, "scale": 2.5}], ids=str)
 def test_route(scoring, bias, options):
@@ -143,6 +142,11 @@ def test_route(scoring, bias, options):
     ids, weights = call.answers()["ids"].tolist(), call.expected().values().tolist()
     for row, logits in enumerate(call["logits"].tolist()):
         assert dict(zip(ids[row], weights[row], strict=True)) == pytest.approx(routed(logits, **call.kwargs), rel=1e-12)
+
+
+def test_a_mistyped_scoring_is_not_taken_for_another():
+    with pytest.raises(KeyError, match="'sigmod' is none of softmax, sigmoid, sqrt_softplus"):
+        inputs.route(Draw(0, "route"), FP32, scoring="sigmod")
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Quantized weights, and the product with a 4-bit one."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -18,7 +19,7 @@ def dequant_linear(
     x: Tensor, codes: Tensor, scales: Tensor, *, format: str, zeros: Tensor | None = None, global_scale: float = 1.0
 ) -> Expected:
     overall = torch.tensor([global_scale], dtype=torch.float64)
-    weight = Weight(codes[None], format, scales[None], None if zeros is None else zeros[None], overall)
+    weight = replace(Weight.lone(codes, format, scales, zeros), global_scales=overall)
     tokens = x.reshape(-1, x.shape[-1])
 
     def part(rows: slice, columns: Tensor) -> Part:
@@ -26,9 +27,8 @@ def dequant_linear(
         product = Product(weight, torch.zeros(len(wide), dtype=torch.int64), columns[:, None])
 
         def bound(is_must: bool) -> Tensor:
-            return product.error(
-                wide, torch.zeros(()), Level(x.dtype, is_must), quantizes_exactly(wide) if is_must else None
-            )
+            is_exact = quantizes_exactly(wide) if is_must else None
+            return product.error(wide, torch.zeros(()), Level(x.dtype, is_must), is_exact)
 
         should = bound(False)
         return Part((rows,), product.of(wide), should, lambda: bound(True) - should)

@@ -8,17 +8,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from backends.kernels.moe import dequantized, repeated
+from backends.kernels.moe import dequantized, pick, repeated
 from conformance.faults import Deserves, Replacement, add, bfloat, fault, through, variant
 from conformance.ops.faults import EXCEPTIONS, last_vector_dropped
 from conformance.ops.formats.weight import Weight
-from conformance.ops.matmul.faults import in_tiles, whole_tiles
+from conformance.ops.matmul.faults import OF_ANY_PRODUCT, flushed, in_tiles, whole_tiles
 from conformance.oracle.grids import E4M3
 from conformance.oracle.tensors import bits
 
 #: The activations have 16 bits.
 EXCEPTIONS["dequant_linear", "float32_through_bfloat16"] = None
 fault("dequant_linear", "shape")(last_vector_dropped)
+
+#: What a faulty kernel takes a weight to be.
+Misread = Callable[[Weight], Weight]
 
 FP4 = ("mxfp4", "nvfp4")
 FOUR_BIT = ("int4", *FP4)
@@ -29,11 +32,11 @@ def reordered(t: Tensor, order: list[int]) -> Tensor:
     return t.unflatten(-1, (-1, len(order)))[..., order].flatten(-2)
 
 
-def with_codes(change: Callable[[Tensor], Tensor]) -> Callable[[Weight], Weight]:
+def with_codes(change: Callable[[Tensor], Tensor]) -> Misread:
     return lambda weight: replace(weight, codes=change(weight.codes))
 
 
-def with_scales(change: Callable[[Tensor], Tensor]) -> Callable[[Weight], Weight]:
+def with_scales(change: Callable[[Tensor], Tensor]) -> Misread:
     def misread(weight: Weight) -> Weight:
         assert weight.scales is not None
         return replace(weight, scales=change(weight.scales.float()))
@@ -41,7 +44,7 @@ def with_scales(change: Callable[[Tensor], Tensor]) -> Callable[[Weight], Weight
     return misread
 
 
-def with_zeros(change: Callable[[Tensor], Tensor | None]) -> Callable[[Weight], Weight]:
+def with_zeros(change: Callable[[Tensor], Tensor | None]) -> Misread:
     return lambda weight: weight if weight.zeros is None else replace(weight, zeros=change(weight.zeros))
 
 
@@ -60,7 +63,7 @@ def groups_of_128(weight: Weight) -> Weight:
 
 
 #: By name: the kind of fault, the formats that it is in, and what it takes a weight to be.
-MISREADINGS: dict[str, tuple[str, tuple[str, ...], Callable[[Weight], Weight]]] = {
+MISREADINGS: dict[str, tuple[str, tuple[str, ...], Misread]] = {
     "nibbles_swapped": ("convention", FOUR_BIT, with_codes(lambda t: reordered(t, [1, 0]))),
     "awq_order": ("convention", ("int4",), with_codes(lambda t: reordered(t, [0, 2, 4, 6, 1, 3, 5, 7]))),
     "int4_is_signed": ("convention", ("int4",), with_codes(lambda t: t ^ 8)),
@@ -76,22 +79,20 @@ MISREADINGS: dict[str, tuple[str, tuple[str, ...], Callable[[Weight], Weight]]] 
     "nvfp4_in_groups_of_32": ("convention", ("nvfp4",), with_scales(every_second)),
 }
 #: Only weights of very different sizes show these.
-OF_RANGE: dict[str, tuple[str, tuple[str, ...], Callable[[Weight], Weight]]] = {
+OF_RANGE: dict[str, tuple[str, tuple[str, ...], Misread]] = {
     "exponents_of_float16": ("range", ("mxfp4",), with_scales(lambda t: t.clamp(113, 142))),
-    "subnormal_scales_flushed": ("special", ("nvfp4",), with_scales(lambda t: t * (t >= 2.0**-6))),
+    "subnormal_scales_flushed": ("special", ("nvfp4",), with_scales(lambda t: flushed(t, E4M3))),
     "scales_end_at_240": ("range", ("nvfp4",), with_scales(lambda t: t.clamp(max=240))),
     "sign_of_scale_dropped": ("special", ("int4",), with_scales(torch.abs)),
 }
 
 
-def misreading(formats: tuple[str, ...], misread: Callable[[Weight], Weight]) -> Replacement:
+def misreading(formats: tuple[str, ...], misread: Misread) -> Replacement:
     def kernel(plain: Replacement, x: Tensor, codes: Tensor, scales: Tensor, **options: Any) -> Any:
         if options["format"] not in formats:
             return plain(x, codes, scales, **options)
-        zeros = options.pop("zeros", None)
-        read = misread(Weight(codes[None], options["format"], scales[None], None if zeros is None else zeros[None]))
-        assert read.scales is not None
-        return plain(x, read.codes[0], read.scales[0], zeros=None if read.zeros is None else read.zeros[0], **options)
+        read = misread(Weight.lone(codes, options["format"], scales, options.pop("zeros", None)))
+        return plain(x, read.codes[0], pick(read.scales, 0), zeros=pick(read.zeros, 0), **options)
 
     return kernel
 
@@ -130,15 +131,12 @@ def linear(name: str, kind: str, deserves: Deserves, formula: Callable[..., Tens
     add(name, kind, deserves, {"dequant_linear": kernel})
 
 
-linear("summed_in_storage", "precision", "failed", lambda a, b, stored: in_tiles(a, b, 64, total=stored))
+for name, (kind, formula) in OF_ANY_PRODUCT.items():
+    linear(name, kind, "failed", formula)
 linear("ragged_depth_dropped", "shape", "failed", lambda a, b, _: whole_tiles(a, b, 64))
-linear("split_remainder_dropped", "shape", "failed", lambda a, b, _: whole_tiles(a, b, 4096))
-linear("first_32768_terms", "int32", "failed", lambda a, b, _: a[..., :32768] @ b[:32768])
-linear("columns_wrap_at_17_bits", "int32", "failed", lambda a, b, _: (a @ b)[..., torch.arange(b.shape[1]) % 131072])
 linear("lone_row_loses_last_term", "shape", "failed", lambda a, b, _: a[..., :-1] @ b[:-1] if len(a) == 1 else a @ b)
 linear("weights_in_bfloat16", "precision", "failed", lambda a, b, _: a @ bfloat(b))
 linear("weights_in_fp8", "precision", "failed", lambda a, b, _: a @ requantized(b.T, E4M3, 448).T)
-linear("flushes_float16_subnormals", "special", "failed", lambda a, b, _: (a * (a.abs() >= 2.0**-14)) @ b)
 linear("activations_in_4_bits", "precision", "failed", lambda a, b, _: requantized(a, torch.int8, 7) @ b)
 linear("activations_in_fp8", "precision", "degraded", lambda a, b, _: requantized(a, E4M3, 448) @ b)
 linear("dequantized_to_storage", "exact", "passed", lambda a, b, stored: in_tiles(a.flip(-1), stored(b).flip(0), 512))

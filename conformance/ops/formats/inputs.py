@@ -12,14 +12,15 @@ import torch
 from torch import Tensor
 
 from conformance.ops.declaration import Call, check_recipe
-from conformance.ops.formats.weight import BLOCK, EIGHT_BIT, Weight
+from conformance.ops.formats.weight import BLOCK, EIGHT_BIT, INT4_ZERO, MXFP4_BIAS, Weight
 from conformance.ops.matmul.inputs import E4M3_COMMON
 from conformance.oracle.draw import Draw, quantiles
 from conformance.oracle.grids import E4M3, FP16, FP32, Tokens, every_value, leading
 from conformance.oracle.tensors import bits
 
+EIGHT_BIT_SCHEMES = ["int8", "int8-blocks", "fp8", "fp8-blocks"]
 FOUR_BIT_SCHEMES = ["int4", "int4-zeros", "mxfp4", "nvfp4"]
-SCHEMES = ["int8", "int8-blocks", "fp8", "fp8-blocks", *FOUR_BIT_SCHEMES]
+SCHEMES = [*EIGHT_BIT_SCHEMES, *FOUR_BIT_SCHEMES]
 #: Below the end of e4m3 on every card.
 FP8_TOP = 224.0
 #: The size of a typical code's value.
@@ -39,7 +40,7 @@ def scale_table(format: str, dtype: torch.dtype, middle: float, is_short: bool) 
     scales = middle * (0.5 + 1.5 * quantiles("uniform"))
     mantissa, exponent = torch.frexp(scales)
     if format == "mxfp4":
-        return (exponent + 126).to(torch.uint8)
+        return (exponent - 1 + MXFP4_BIAS).to(torch.uint8)
     if is_short:
         scales = torch.ldexp((mantissa * 16).round() / 16, exponent)
     return scales.to(dtype)
@@ -68,7 +69,8 @@ def weight(
     format, _, kind = scheme.partition("-")
     if format == "float":
         return Weight(draw.signed(shape, dtype, size * 2 / 3, size * 4 / 3))
-    (count, height, depth), unit = shape, size / TYPICAL[format]
+    count, height, depth = shape
+    unit = size / TYPICAL[format]
 
     def scales(rows: int, columns: int, dtype: torch.dtype, middle: float = unit, is_short: bool = False) -> Tensor:
         return draw.choose(scale_table(format, dtype, middle, is_short), (count, rows, columns))
@@ -103,8 +105,10 @@ def with_every_code(draw: Draw, weight: Weight, top: float = E4M3_COMMON) -> Wei
 def positive(weight: Weight) -> Weight:
     """With no value below zero, so that no terms cancel."""
     if weight.format == "int4":
-        return replace(weight, codes=weight.codes | 8, zeros=None if weight.zeros is None else weight.zeros & 7)
-    if weight.codes.dtype == torch.uint8:
+        # Every code is then 8 or more, and no zero is above that.
+        zeros = None if weight.zeros is None else weight.zeros & 7
+        return replace(weight, codes=weight.codes | 8, zeros=zeros)
+    if weight.codes.dtype == torch.uint8:  # The fourth bit of e2m1 is its sign.
         return replace(weight, codes=weight.codes & 7)
     return replace(weight, codes=weight.codes.float().abs().to(weight.codes.dtype))
 
@@ -116,7 +120,7 @@ def keep_only(weight: Weight, keep: Tensor) -> None:
     if weight.format != "int4":
         codes.mul_(keep.view(torch.int8))
         return
-    zeros = torch.tensor(8, dtype=torch.int8) if weight.zeros is None else bits(weight.zeros)[..., None]
+    zeros = torch.tensor(INT4_ZERO, dtype=torch.int8) if weight.zeros is None else bits(weight.zeros)[..., None]
     grouped = codes.unflatten(2, (-1, weight.group))
     grouped.sub_(zeros)
     codes.mul_(keep.view(torch.int8))
@@ -136,8 +140,10 @@ def few_terms(draw: Draw, count: int, depth: int, stride: int, is_exact: bool) -
     order = draw.permutation(stride)
     firsts = (order[torch.arange(count) % stride] - order[0] + depth - 1) % stride
     channels = firsts[:, None] + torch.arange(0, depth, stride)
-    values = draw.signed(channels.shape, FP32, 1, 1 if is_exact else 2) * 2.0 ** (draw.integers([count, 1], 4) - 1)
-    return torch.zeros(count, channels.shape[1] * stride).scatter_(1, channels, values)[:, :depth].contiguous()
+    values = draw.signed(channels.shape, FP32, 1, 1 if is_exact else 2)
+    row_sizes = 2.0 ** (draw.integers([count, 1], 4) - 1)
+    padded = torch.zeros(count, channels.shape[1] * stride).scatter_(1, channels, values * row_sizes)
+    return padded[:, :depth].contiguous()
 
 
 def uneven(x: Tensor) -> Tensor:
@@ -154,7 +160,7 @@ def with_every_scale(draw: Draw, weight: Weight, octaves: int, top: float) -> We
         return replace(weight, scales=any_of(draw, values.to(dtype), shape), global_scales=torch.tensor([1.3]))
     exponents = draw.integers(shape, 2 * octaves + 1) - octaves
     if weight.format == "mxfp4":
-        return replace(weight, scales=(exponents + 127).to(dtype))
+        return replace(weight, scales=(exponents + MXFP4_BIAS).to(dtype))
     return replace(weight, scales=torch.ldexp(draw.signed(shape, FP32, 0.5, 1), exponents).to(dtype))
 
 
@@ -194,8 +200,12 @@ def linear(
         x *= 2.0**11
     elif recipe == "extreme":
         x *= 2.0**13 if dtype == FP16 else 2.0**100
+    return linear_call(x.to(dtype).view(*leading(m), k), matrix)
+
+
+def linear_call(x: Tensor, matrix: Weight) -> Call:
     assert matrix.scales is not None
-    args = {"x": x.to(dtype).view(*leading(m), k), "codes": matrix.codes[0], "scales": matrix.scales[0]}
+    args = {"x": x, "codes": matrix.codes[0], "scales": matrix.scales[0]}
     kwargs: dict[str, Any] = {"format": matrix.format}
     if matrix.zeros is not None:
         kwargs["zeros"] = matrix.zeros[0]

@@ -8,13 +8,12 @@ itself off by d, a product with n terms is off by
 k is 2, for the sum and for a bias or scale after it. A format adds 2, for its scale and the dequantized weight, and so
 do the 11-bit operands of float32. A quantized input adds 1 for its scale, and in fp8 the 14-bit term of `ops/matmul`.
 
-The allowances for quantizing:
+Quantizing has allowances of its own. The first two are in the SHOULD beside 8-bit codes; all else is in the MUST alone.
 
-- An input in int8: The row's largest / 254, plus 2c of itself. Level: SHOULD beside 8-bit codes, MUST beside 4-bit
-  ones.
-- An input in fp8: 1/16 + 2c of itself, plus half a subnormal step. Level: the same.
-- Blocks requantized per channel: The same two, for a weight. Level: MUST.
-- int4's zero applied apart: `2 max(zero, 8) scale (c + 128ε)`, without c for a scale of four bits. Level: MUST.
+    an input in int8                  the row's largest / 254, plus 2c of itself
+    an input in fp8                   1/16 + 2c of itself, plus half a subnormal step
+    blocks requantized per channel    the same two, for a weight
+    int4's zero applied apart         2 max(zero, 8) scale (c + 128ε), without c for a scale of four bits
 
 A row of zeros and ± one power of two quantizes exactly, and gets no allowance. `dequant_linear` is one such product.
 `experts` is two, and between them the activation moves by its largest change over the gate's interval, with six
@@ -31,10 +30,9 @@ from torch import Tensor
 
 from conformance.ops.formats.weight import EIGHT_BIT, Weight
 from conformance.ops.matmul import FP8_BLOCK, FP8_TRUNCATION
+from conformance.ops.matmul.quantizing import HIGHEST_FLOOR
 from conformance.oracle.rounding import U32, coarse_roundoff, roundoff, underflow
 
-#: The most that a quantizer may raise a small scale to.
-SCALE_FLOOR = 2.0**-15
 LARGEST_CODE = {"int8": 128, "fp8": 448}
 
 
@@ -63,10 +61,10 @@ class Level:
 def quantizing_error(size: Tensor, top: Tensor, format: str, c: float) -> Tensor:
     """For elements of this size, in a row whose largest is `top`. The scale and the quotient may be rounded first."""
     if format == "int8":
-        error = (top / 127).clamp(min=SCALE_FLOOR) / 2
+        error = (top / 127).clamp(min=HIGHEST_FLOOR) / 2
     else:
         # A scale is at most top / 224 raised to a power of two, and half a subnormal step is 2^-10.
-        error = size / 16 + (top / 112).clamp(min=SCALE_FLOOR) * 2.0**-10
+        error = size / 16 + (top / 112).clamp(min=HIGHEST_FLOOR) * 2.0**-10
     return torch.minimum(size, error + 2 * c * size)
 
 
@@ -75,7 +73,9 @@ def quantizes_exactly(x: Tensor) -> Tensor:
     size = x.abs()
     top = size.amax(-1, keepdim=True)
     is_flat = ((size == top) | (size == 0)).all(-1, keepdim=True)
-    return is_flat & (torch.frexp(top).mantissa == 0.5) & (top >= LARGEST_CODE["fp8"] * SCALE_FLOOR)
+    is_power_of_two = torch.frexp(top).mantissa == 0.5
+    clears_the_floor = top >= LARGEST_CODE["fp8"] * HIGHEST_FLOOR
+    return is_flat & is_power_of_two & clears_the_floor
 
 
 def true_columns(mask: Tensor) -> Tensor:
@@ -84,7 +84,9 @@ def true_columns(mask: Tensor) -> Tensor:
     rows, columns = np.divmod(np.flatnonzero(mask.numpy()), mask.shape[-1])
     counts = np.bincount(rows, minlength=height)
     found = np.full((height, counts.max(initial=1)), -1)
-    found[rows, np.arange(len(rows)) - (counts.cumsum() - counts)[rows]] = columns
+    in_earlier_rows = counts.cumsum() - counts
+    place_in_row = np.arange(len(rows)) - in_earlier_rows[rows]
+    found[rows, place_in_row] = columns
     return torch.from_numpy(found).view(*mask.shape[:-1], found.shape[1])
 
 
@@ -92,9 +94,13 @@ class Product:
     """P rows, each times its own expert's matrix. `columns`, `[P,N,n]` or `[P,1,n]`, has each output's terms."""
 
     def __init__(self, weight: Weight, experts: Tensor, columns: Tensor, bias: Tensor | None = None) -> None:
-        self.weight, self.experts, self.columns = weight, experts, columns.clamp(min=0)
-        self.places = experts[:, None, None], torch.arange(weight.codes.shape[1])[:, None], self.columns
-        self.factors = weight.at(*self.places) * (columns >= 0)
+        self.weight = weight
+        self.experts = experts
+        self.columns = columns.clamp(min=0)
+        #: The expert and the row of the weight for each output, as indices that broadcast with the columns.
+        self.rows = experts[:, None, None], torch.arange(weight.codes.shape[1])[:, None]
+        #: `[P,N,n]`: the weight's value in each term, and 0 for padding.
+        self.factors = weight.at(*self.rows, self.columns) * (columns >= 0)
         self.bias = None if bias is None else bias[experts].double()
 
     def times(self, factors: Tensor, x: Tensor) -> Tensor:
@@ -142,12 +148,13 @@ class Product:
         if weight.in_blocks:
             assert weight.format
             assert weight.scales is not None
-            largest_scale = weight.shared(weight.scales.amax(-1, keepdim=True), *self.places[:2], torch.tensor(0))
+            largest_scale = weight.shared(weight.scales.amax(-1, keepdim=True), *self.rows, torch.tensor(0))
             top = largest_scale * LARGEST_CODE[weight.format]
             return self.times(quantizing_error(self.factors.abs(), top, weight.format, c), size)
         if weight.format == "int4":
             # Weights that are zero count too, so this goes by groups and not by terms.
-            cancellation, group_sizes = weight.cancellation(c), size.unflatten(1, (-1, weight.group)).sum(-1)
+            cancellation = weight.cancellation(c)
+            group_sizes = size.unflatten(1, (-1, weight.group)).sum(-1)
             error = size.new_empty(self.factors.shape[:2])
             for expert in self.experts.unique():
                 own = self.experts == expert

@@ -11,6 +11,10 @@ from conformance.oracle.tensors import bits
 EIGHT_BIT = ("int8", "fp8")
 #: Rows and columns that share a scale in the 8-bit formats.
 BLOCK = 128
+#: The int4 code that stands for 0 in a weight without zeros.
+INT4_ZERO = 8
+#: An MXFP4 scale is an exponent plus this.
+MXFP4_BIAS = 127
 
 
 def e2m1(code: int) -> float:
@@ -39,6 +43,11 @@ class Weight:
     zeros: Tensor | None = None
     global_scales: Tensor | None = None
 
+    @classmethod
+    def lone(cls, codes: Tensor, format: str, scales: Tensor, zeros: Tensor | None) -> "Weight":
+        """The `[N,K]` matrix of a linear layer, as the only expert."""
+        return cls(codes[None], format, scales[None], None if zeros is None else zeros[None])
+
     @property
     def in_blocks(self) -> bool:
         return self.scales is not None and self.scales.shape[1] != self.codes.shape[1]
@@ -62,10 +71,10 @@ class Weight:
         if self.format in EIGHT_BIT:
             return codes.double() * scales
         if self.format == "int4":
-            zeros = 8 if self.zeros is None else self.shared(self.zeros, experts, rows, columns)
+            zeros = INT4_ZERO if self.zeros is None else self.shared(self.zeros, experts, rows, columns)
             return (codes.double() - zeros) * scales
         if self.format == "mxfp4":
-            scales = torch.exp2(scales - 127)
+            scales = torch.exp2(scales - MXFP4_BIAS)
         if self.global_scales is not None:
             scales = scales * self.global_scales[experts]
         return E2M1.take(codes.long()) * scales
@@ -74,7 +83,7 @@ class Weight:
         """True wherever a value is not zero, and perhaps for a -0."""
         codes = bits(self.codes).numpy()
         if self.zeros is None:
-            return torch.from_numpy(codes != (8 if self.format == "int4" else 0))
+            return torch.from_numpy(codes != (INT4_ZERO if self.format == "int4" else 0))
         differs = codes.reshape(*self.zeros.shape, -1) != bits(self.zeros).numpy()[..., None]
         return torch.from_numpy(differs).reshape(self.codes.shape)
 
@@ -84,5 +93,5 @@ class Weight:
         scales = self.scales.double()
         # Any code times a scale of four significant bits is exact in 16 bits.
         is_rounded = torch.frexp(scales).mantissa * 16 % 1 != 0
-        zeros = 8 if self.zeros is None else self.zeros.clamp(min=8)
+        zeros = INT4_ZERO if self.zeros is None else self.zeros.clamp(min=INT4_ZERO)
         return scales.abs() * 2 * zeros * (is_rounded * c + min(self.group, BLOCK) * U32)

@@ -29,6 +29,9 @@ from conformance.oracle.sizes import is_model_width
 
 #: fp8 units keep 14 bits while they sum a block of this many terms.
 FP8_BLOCK, FP8_TRUNCATION = 128, 2.0**-13
+#: Under MUST each operand, with its scale, may be rounded before the product is. So may a block's scale.
+#: The fractions cover the products of those errors.
+COARSE_ROUNDINGS, COARSE_ROUNDINGS_IN_BLOCKS = 4.04, 6.1
 
 
 def products(
@@ -39,10 +42,12 @@ def products(
     u, tiny = roundoff(dtype), underflow(dtype)
     if block is None:
         scale_a, scale_b = scale_a.expand(height, 1), scale_b.expand(1, width)
+        coarse_roundings = COARSE_ROUNDINGS
     else:
         scale_b = scale_b.repeat_interleave(block, 1)[:, :width]
-    # Under MUST each operand, with its scale, may be rounded before the product is. So may a block's scale.
-    coarse_roundings = 4.04 if block is None else 6.1
+        coarse_roundings = COARSE_ROUNDINGS_IN_BLOCKS
+    coarse_relative = coarse_roundings * coarse_roundoff(dtype) - 2 * u
+    is_fp8 = a.dtype.is_floating_point and a.dtype.itemsize == 1
 
     def dequantized(codes: Tensor, scales: Tensor) -> Tensor:
         """Both have the depth last."""
@@ -50,24 +55,24 @@ def products(
             scales = scales.repeat_interleave(block, 1)[:, :depth]
         return codes.to(torch.float64, copy=True).mul_(scales)
 
-    def part(rows: slice, columns: slice, left: Tensor, flushed: Tensor) -> Part:
-        right = dequantized(b[:, columns].T, scale_b[:, columns].T).T
-        want = left @ right
-        terms = left.abs() @ right.abs_()
-        # Adding zero is exact, so only a row's other terms count.
-        count = left.count_nonzero(-1)[:, None].double()
-        relative = u * (1 + u) + (count + 8) * U32
-        if a.dtype.is_floating_point and a.dtype.itemsize == 1:
-            relative += (count.clamp(max=FP8_BLOCK) + 1) * FP8_TRUNCATION
-        bound = terms * relative + u * want.abs() + (count + 1) * tiny + flushed
-        return Part((rows, columns), want, bound, lambda: (coarse_roundings * coarse_roundoff(dtype) - 2 * u) * terms)
-
-    # Blocks are larger here than elsewhere, because each is converted once per block of the other operand.
+    # Parts are larger here than elsewhere, because each piece of b is converted once for each piece of a.
     for rows in chunks(height, max(depth // 32, min(width, 256))):
         left = dequantized(a[rows], scale_a[rows])
-        flushed = FLUSH * a[rows].double().abs().sum(-1, keepdim=True)
+        left_size = left.abs()
+        # Adding zero is exact, so only a row's other terms count.
+        count = left_size.sign().sum(-1, keepdim=True)
+        relative = u * (1 + u) + (count + 8) * U32
+        if is_fp8:
+            relative += (count.clamp(max=FP8_BLOCK) + 1) * FP8_TRUNCATION
+        underflows = (count + 1) * tiny
+        flushed = FLUSH * a[rows].to(torch.float64, copy=True).abs_().sum(-1, keepdim=True)
+
         for columns in chunks(width, max(depth // 8, len(left))):
-            yield part(rows, columns, left, flushed)
+            right = dequantized(b[:, columns].T, scale_b[:, columns].T).T
+            want = left @ right
+            terms = left_size @ right.abs_()
+            bound = (terms * relative).add_(want.abs().mul_(u)).add_(underflows).add_(flushed)
+            yield Part((rows, columns), want, bound, partial(torch.mul, terms, coarse_relative))
 
 
 def linear(x: Tensor, weight: Tensor) -> Expected:
@@ -93,7 +98,11 @@ def cast(t: Tensor, dtype: torch.dtype) -> Expected:
         below = want.abs() % step
         flushed = torch.where(want.abs() < FLUSH, FLUSH, 0.0)
         nearest = torch.minimum(below, step - below)
-        return Part((where,), want, nearest + flushed, lambda: torch.where(below > 0, step - 2 * nearest, 0.0))
+
+        def on_to_the_other_neighbour() -> Tensor:
+            return torch.where(below > 0, step - 2 * nearest, 0.0)
+
+        return Part((where,), want, nearest + flushed, on_to_the_other_neighbour)
 
     return Expected(tuple(t.shape), dtype, (len(flat),), map(part, chunks(len(flat), 1)))
 

@@ -1,5 +1,6 @@
 """Faults and correct variants of the matrix products and of `cast`."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -9,9 +10,9 @@ from torch import Tensor
 from backends.spec import Unsupported
 from conformance.faults import Deserves, Replacement, add, bfloat, fault, through, to_bits, truncated, variant
 from conformance.ops.faults import EXCEPTIONS, needs_multiples_of_8
+from conformance.oracle.grids import E4M3, E5M2
 
 Formula = Callable[..., Tensor]
-E4M3 = torch.float8_e4m3fn
 
 fault("linear", "shape", "raises")(needs_multiples_of_8)
 # A cast has elements, not rows.
@@ -19,6 +20,7 @@ EXCEPTIONS["cast", "row_index_wraps_at_16_bits"] = None
 
 
 def in_tiles(a: Tensor, b: Tensor, tile: int, part: Formula = Tensor.float, total: Formula = Tensor.float) -> Tensor:
+    """`a @ b` by tiles of the depth. `part` rounds each tile's product, and `total` each running sum."""
     out = torch.zeros(*a.shape[:-1], b.shape[1])
     for left, right in zip(a.split(tile, -1), b.split(tile), strict=True):
         out = total(out + part(left @ right))
@@ -35,31 +37,38 @@ def linear(name: str, kind: str, deserves: Deserves, formula: Formula) -> None:
 
 
 def whole_tiles(a: Tensor, b: Tensor, tile: int) -> Tensor:
+    """`a @ b` without a ragged last tile, unless that is the only one."""
     depth = len(b) // tile * tile or len(b)
     return a[..., :depth] @ b[:depth]
 
 
-def quarters(b: Tensor) -> int:
-    return -(-len(b) // 4)
+def flushed(t: Tensor, dtype: torch.dtype) -> Tensor:
+    """float32 with zero for what would be subnormal in `dtype`."""
+    return t.float() * (t.float().abs() >= torch.finfo(dtype).smallest_normal)
 
 
-linear("summed_in_storage", "precision", "failed", lambda a, b, stored: in_tiles(a, b, 64, total=stored))
+def split_with_11_bit_parts(a: Tensor, b: Tensor, _: Formula) -> Tensor:
+    quarter = math.ceil(len(b) / 4)
+    return in_tiles(to_bits(a, 11), to_bits(b, 11), quarter, part=lambda t: to_bits(t, 11))
+
+
+#: By name, the kind and formula of each fault that `dequant_linear` has too.
+OF_ANY_PRODUCT: dict[str, tuple[str, Formula]] = {
+    "summed_in_storage": ("precision", lambda a, b, stored: in_tiles(a, b, 64, total=stored)),
+    "split_remainder_dropped": ("shape", lambda a, b, _: whole_tiles(a, b, 4096)),
+    "first_32768_terms": ("int32", lambda a, b, _: a[..., :32768] @ b[:32768]),
+    "columns_wrap_at_17_bits": ("int32", lambda a, b, _: (a @ b)[..., torch.arange(b.shape[1]) % 131072]),
+    "flushes_float16_subnormals": ("special", lambda a, b, _: flushed(a, torch.float16) @ b),
+}
+for name, (kind, formula) in OF_ANY_PRODUCT.items():
+    linear(name, kind, "failed", formula)
 linear("partial_sums_overflow", "range", "failed", lambda a, b, stored: in_tiles(a, b, 512, part=stored))
 linear("ragged_depth_dropped", "shape", "failed", lambda a, b, _: whole_tiles(a, b, 32))
-linear("split_remainder_dropped", "shape", "failed", lambda a, b, _: whole_tiles(a, b, 4096))
-linear("first_32768_terms", "int32", "failed", lambda a, b, _: a[..., :32768] @ b[:32768])
 linear("square_weight_transposed", "layout", "failed", lambda a, b, _: a @ (b.T if b.shape[0] == b.shape[1] else b))
-linear("columns_wrap_at_17_bits", "int32", "failed", lambda a, b, _: (a @ b)[..., torch.arange(b.shape[1]) % 131072])
 linear("tf32", "precision", "degraded", lambda a, b, _: to_bits(a, 11) @ to_bits(b, 11))
-linear("flushes_float16_subnormals", "special", "failed", lambda a, b, _: (a * (a.abs() >= 2.0**-14)) @ b)
 linear("in_float32", "exact", "passed", lambda a, b, _: a @ b)
 linear("tiled_backwards", "exact", "passed", lambda a, b, _: in_tiles(a.flip(-1), b.flip(0), 256))
-linear(
-    "split_with_11_bit_parts",
-    "MUST only",
-    "passed-or-degraded",
-    lambda a, b, _: in_tiles(to_bits(a, 11), to_bits(b, 11), quarters(b), lambda t: to_bits(t, 11)),
-)
+linear("split_with_11_bit_parts", "MUST only", "passed-or-degraded", split_with_11_bit_parts)
 
 
 def scaled(name: str, kind: str, deserves: Deserves, formula: Formula, dtypes: Any = (torch.int8, E4M3)) -> None:
@@ -87,28 +96,26 @@ def swapped(a: Tensor, b: Tensor, sa: Tensor, sb: Tensor) -> Tensor:
     return a @ b * (sa.T * sb.T if sa.numel() == sb.numel() else sa * sb)
 
 
-INT8, FP8 = [torch.int8], [E4M3, torch.float8_e5m2]
+def saturating_at_24_bits(a: Tensor, b: Tensor, sa: Tensor, sb: Tensor) -> Tensor:
+    return (a @ b).clamp(-(2**23), 2**23) * sa * sb
+
+
+def summed_in_14_bits(a: Tensor, b: Tensor, sa: Tensor, sb: Tensor) -> Tensor:
+    return in_tiles(a, b, 32, total=keep_14_bits) * sa * sb
+
+
+INT8, FP8 = [torch.int8], [E4M3, E5M2]
 scaled("scales_swapped_when_square", "convention", "failed", swapped)
 scaled("second_scale_dropped", "dropped", "failed", lambda a, b, sa, sb: a @ b * sa * (sb if sb.numel() > 1 else 1))
 scaled("first_row_scale_for_all", "dropped", "failed", lambda a, b, sa, sb: a @ b * sa[:1] * sb)
 scaled("scales_in_bfloat16", "precision", "failed", lambda a, b, sa, sb: a @ b * bfloat(sa) * bfloat(sb))
 scaled("unscaled_sum_in_float16", "range", "failed", lambda a, b, sa, sb: through(a @ b, torch.float16) * sa * sb)
 scaled("minus_128_clamped", "special", "failed", lambda a, b, sa, sb: a.clamp(min=-127) @ b * sa * sb, INT8)
-scaled(
-    "sum_saturates_at_24_bits", "range", "failed", lambda a, b, sa, sb: (a @ b).clamp(-(2**23), 2**23) * sa * sb, INT8
-)
+scaled("sum_saturates_at_24_bits", "range", "failed", saturating_at_24_bits, INT8)
 scaled("ragged_depth_dropped", "shape", "failed", lambda a, b, sa, sb: whole_tiles(a, b, 128) * sa * sb)
-scaled(
-    "fast_accumulation",
-    "precision",
-    "failed",
-    lambda a, b, sa, sb: in_tiles(a, b, 32, total=keep_14_bits) * sa * sb,
-    FP8,
-)
+scaled("fast_accumulation", "precision", "failed", summed_in_14_bits, FP8)
 scaled("e4m3_ends_at_240", "range", "failed", lambda a, b, sa, sb: a.clamp(-240, 240) @ b * sa * sb, [E4M3])
-scaled(
-    "fp8_subnormals_flushed", "special", "failed", lambda a, b, sa, sb: (a * (a.abs() >= 2.0**-6)) @ b * sa * sb, [E4M3]
-)
+scaled("fp8_subnormals_flushed", "special", "failed", lambda a, b, sa, sb: flushed(a, E4M3) @ b * sa * sb, [E4M3])
 scaled("scales_first", "exact", "passed", lambda a, b, sa, sb: (a * sa) @ (b * sb))
 scaled("hopper", "exact", "passed", lambda a, b, sa, sb: hopper(a, b) * (sa * sb), FP8)
 
@@ -129,11 +136,8 @@ def like_gaudi_2(plain: Replacement, a: Tensor, b: Tensor, sa: Tensor, sb: Tenso
 
 
 def cast(name: str, kind: str, deserves: Deserves, formula: Formula) -> None:
+    """`formula(t, dtype)` changes the float32 values before they are rounded to nearest."""
     add(name, kind, deserves, {"cast": lambda _, t, dtype: formula(t.float(), dtype).to(dtype, copy=True)})
-
-
-def smallest(dtype: torch.dtype) -> float:
-    return float(torch.finfo(dtype).smallest_normal)
 
 
 cast("truncates", "precision", "degraded", truncated)
@@ -141,5 +145,5 @@ cast("rounds_twice", "precision", "degraded", lambda t, dtype: bfloat(t) if dtyp
 cast("through_bfloat16", "precision", "failed", lambda t, dtype: bfloat(t))
 cast("e4m3_ends_at_240", "range", "failed", lambda t, dtype: t.clamp(-240, 240) if dtype == E4M3 else t)
 cast("e4m3_with_other_bias", "dtype", "failed", lambda t, dtype: t / 2 if dtype == E4M3 else t)
-cast("flushes_subnormals", "special", "failed", lambda t, dtype: t * (t.abs() >= smallest(dtype)))
+cast("flushes_subnormals", "special", "failed", flushed)
 cast("saturating", "exact", "passed", lambda t, dtype: t.clamp(-torch.finfo(dtype).max, torch.finfo(dtype).max))

@@ -10,10 +10,8 @@ from torch import Tensor
 
 from conformance.faults import Deserves, Replacement, add, bfloat, fault, stored_as, through, truncated
 from conformance.ops.faults import EXCEPTIONS, row_offset_wraps_at_32_bits, with_options
-from conformance.ops.matmul.faults import E4M3
-from conformance.oracle.grids import FNUZ
-
-Formula = Callable[..., Tensor]
+from conformance.ops.matmul.faults import Formula
+from conformance.oracle.grids import E4M3, FNUZ
 
 # These two change only the codes, while int8 codes hold no NaN and a scale may carry it for them.
 EXCEPTIONS["quantize", "swallows_nan"] = None
@@ -72,10 +70,12 @@ def magnitude_of(change: Formula) -> Formula:
 
 
 def whole_vectors(t: Tensor) -> Tensor:
-    return t[..., : t.shape[-1] // 64 * 64 or None]
+    whole = t.shape[-1] // 64 * 64
+    return t[..., :whole] if whole else t
 
 
 def scale_all_stored(magnitude: Tensor, largest: float, stored: Formula) -> Tensor:
+    # Times 1,024 meanwhile, so that float16 keeps all its digits.
     reciprocal = stored(torch.tensor(1024 / largest)) / 1024
     return stored(magnitude * reciprocal).clamp(min=2.0**-15)
 
@@ -102,7 +102,7 @@ quantize(
     "MUST only",
     "passed-or-degraded",
     largest=largest_is({FNUZ: 224.0}),
-    scale=lambda magnitude, largest, stored: (stored(magnitude / largest)).clamp(min=2.0**-15),
+    scale=lambda magnitude, largest, stored: stored(magnitude / largest).clamp(min=2.0**-15),
 )
 quantize("nudged", "exact", "passed", scale=lambda magnitude, largest, _: (magnitude + 1e-8) / largest)
 quantize(
@@ -128,9 +128,11 @@ def blocks(name: str, kind: str, deserves: Deserves, formula: Formula, total: Fo
         if "block" not in options:
             return plain(a, b, sa, sb, **options)
         size, dtype = options["block"], options["out_dtype"]
-        columns, out = sb.repeat_interleave(size, 1)[:, : b.shape[1]], torch.zeros(len(a), b.shape[1])
-        for number, (left, right) in enumerate(zip(a.float().split(size, 1), b.float().split(size), strict=True)):
-            out = total(out + formula(left, right, sa[:, number, None], columns[number], stored_as(dtype)))
+        column_scales = sb.repeat_interleave(size, 1)[:, : b.shape[1]]
+        pieces = zip(a.float().split(size, 1), b.float().split(size), strict=True)
+        out = torch.zeros(len(a), b.shape[1])
+        for number, (left, right) in enumerate(pieces):
+            out = total(out + formula(left, right, sa[:, number, None], column_scales[number], stored_as(dtype)))
         return out.to(dtype)
 
     add(name, kind, deserves, {"scaled_matmul": kernel})
@@ -140,13 +142,17 @@ def one_block(a: Tensor, b: Tensor, sa: Tensor, sb: Tensor, _: Formula) -> Tenso
     return a @ b * (sa * sb)
 
 
+def dequantized_block(a: Tensor, b: Tensor, sa: Tensor, sb: Tensor, stored: Formula) -> Tensor:
+    return stored(a * stored(sa)) @ stored(b * stored(sb))
+
+
 blocks("short_block_dropped", "shape", "failed", lambda a, b, sa, sb, _: a @ b * sa * sb * (len(b) % 32 == 0))
 blocks("block_scale_divides", "convention", "failed", lambda a, b, sa, sb, _: a @ b * sa / sb)
 blocks("block_sum_in_float16", "range", "failed", lambda a, b, sa, sb, _: through(a @ b, torch.float16) * sa * sb)
 blocks("block_scales_in_bfloat16", "precision", "failed", lambda a, b, sa, sb, _: a @ b * bfloat(sa) * bfloat(sb))
 blocks("blocks_summed_in_bfloat16", "precision", "failed", one_block, bfloat)
 blocks("block_by_block", "exact", "passed", one_block)
-blocks("dequantized", "MUST only", "passed-or-degraded", lambda a, b, sa, sb, s: s(a * s(sa)) @ s(b * s(sb)))
+blocks("dequantized", "MUST only", "passed-or-degraded", dequantized_block)
 
 
 def block_scales(name: str, kind: str, change: Callable[..., tuple[Tensor, Tensor]]) -> None:

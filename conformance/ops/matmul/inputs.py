@@ -17,6 +17,8 @@ from conformance.oracle.tensors import INTEGERS, bits
 #: Gaudi 2 has no e4m3 value above this, so only the cases that say so use one.
 E4M3_COMMON = 240.0
 LARGEST = {torch.int8: 127.0, E4M3: E4M3_COMMON, E5M2: 57344.0, FNUZ: 240.0}
+#: NaN in both e4m3 and e5m2.
+FP8_NAN = 0x7F
 
 
 def operands(draw: Draw, recipe: str, dtype: torch.dtype, m: int, k: int, n: int, top: float) -> tuple[Tensor, Tensor]:
@@ -28,7 +30,7 @@ def operands(draw: Draw, recipe: str, dtype: torch.dtype, m: int, k: int, n: int
     if recipe == "normal":
         return draw.normal(shapes[0], dtype, top / 4.5), draw.normal(shapes[1], dtype, top / 4.5)
     if recipe == "owned":
-        # Each column feeds one output, so that at any depth an output has a handful of terms, and each counts.
+        # At any depth an output then has a handful of terms. These are set as bits, since torch cannot index fp8.
         column = torch.arange(k)
         a, b = (torch.zeros(shape, dtype=INTEGERS[dtype.itemsize]) for shape in shapes)
         a[column % m, column] = bits(draw.signed([k], dtype, top / 2, top))
@@ -54,13 +56,18 @@ def operands(draw: Draw, recipe: str, dtype: torch.dtype, m: int, k: int, n: int
 
 def linear(draw: Draw, dtype: torch.dtype, recipe: str = "normal", m: Tokens = 16, k: int = 64, n: int = 64) -> Call:
     base = {"large": "normal", "extreme": "normal", "nan": "normal", "tiny": "positive"}.get(recipe, recipe)
-    x, weight = operands(draw, base, dtype, math.prod(leading(m)), k, n, 64.0 if recipe == "cancelling" else 1.0)
+    top = 64.0 if recipe == "cancelling" else 1.0
+    x, weight = operands(draw, base, dtype, math.prod(leading(m)), k, n, top)
     if recipe == "large":
         x = x * 9.9e3
+    elif recipe == "extreme" and dtype == FP16:
+        x, weight = x * 6e4, weight / 16
     elif recipe == "extreme":
-        x, weight = (x * 6e4, weight / 16) if dtype == FP16 else (x * 1e18, weight * 1e18)
+        x, weight = x * 1e18, weight * 1e18
+    elif recipe == "tiny" and dtype == FP16:
+        x, weight = x * 2.0**-15, weight * 64
     elif recipe == "tiny":
-        x, weight = (x * 2.0**-15, weight * 64) if dtype == FP16 else (x * 2.0**-40, weight * 2.0**-40)
+        x, weight = x * 2.0**-40, weight * 2.0**-40
     elif recipe == "nan":
         x[1, 0] = weight[2, -1] = math.nan
     return Call("linear", {"x": x.view(*leading(m), k), "weight": weight})
@@ -81,26 +88,34 @@ def scaled(
 ) -> Call:
     """`scales` names what each operand has one scale for. Engines keep `b` as a transposed weight: `order` columns."""
     check_recipe(scales, "tensor", "row", "column", "row+column")
+    check_recipe(order, "columns", "rows")
     top = top or LARGEST[dtype]
-    a, b = operands(draw, {"small": "positive", "nan": "normal"}.get(recipe, recipe), dtype, m, k, n, top)
+    base = {"small": "positive", "nan": "normal"}.get(recipe, recipe)
+    a, b = operands(draw, base, dtype, m, k, n, top)
     # Unscaled sums overflow float16 by far; scaled ones fit it.
     unit = 1 / (top * k**0.25)
-    if recipe == "small":
-        a, unit = (a.float() * torch.finfo(dtype).smallest_normal / top).to(dtype), 4.0 / top**0.5
-    if recipe == "nan":
-        bits(a)[1, 0] = 0x7F
-    shape_a, shape_b = (m if "row" in scales else 1, 1), (1, n if "column" in scales else 1)
-    transposed = {"columns": ["b"], "rows": []}[order]
+    if recipe == "small":  # The codes of a are subnormal.
+        a = (a.float() * torch.finfo(dtype).smallest_normal / top).to(dtype)
+        unit = 4.0 / top**0.5
+    elif recipe == "nan":
+        bits(a)[1, 0] = FP8_NAN
+
     if block:
-        shape_a, shape_b = (m, math.ceil(k / block)), (math.ceil(k / block), math.ceil(n / block))
-        if transposed:
-            transposed.append("scale_b")
+        shape_a = m, math.ceil(k / block)
+        shape_b = math.ceil(k / block), math.ceil(n / block)
+    else:
+        shape_a = (m if "row" in scales else 1), 1
+        shape_b = 1, (n if "column" in scales else 1)
     scale_a = draw.uniform(shape_a, FP32, unit, 4 * unit)
     scale_b = draw.uniform(shape_b, FP32, unit / 2, 2 * unit)
+
+    layouts = {}
+    if order == "columns":
+        layouts["b"] = "transposed"
+        if block:
+            layouts["scale_b"] = "transposed"
     args = {"a": a, "b": b.T, "scale_a": scale_a, "scale_b": scale_b}
-    return Call(
-        "scaled_matmul", args, {"out_dtype": out} | switched_on(block=block), dict.fromkeys(transposed, "transposed")
-    )
+    return Call("scaled_matmul", args, {"out_dtype": out} | switched_on(block=block), layouts)
 
 
 def quantization(

@@ -5,11 +5,13 @@ A scale s is measured from the nearest right one, and a code from `q = x / s` fo
     scale    SHOULD   (u + 4ε) s + t                   MUST   1.9c for u
     code     SHOULD   half a step + (u + 4ε) |q|       MUST   3c for u
 
-The 0.9c is the rounded reciprocal of the largest code, which is worst for 240. Rows whose largest is 127 times a power
-of two need none of it in int8, so their MUST is the SHOULD: a divisor of 128 is then twice over in bfloat16. A code may
-saturate where a rounded scale takes q past the largest. A power of two is exact, and is the next above any scale that
-MUST admits. One call uses one largest code; `float8_e4m3fn` may end at 240, except in the cases that need the
-capability `e4m3-448`. A NaN SHOULD reach its scale or its own code, and the other codes of its group are not judged.
+- The 0.9c is the rounded reciprocal of the largest code, which is worst for 240. Rows whose largest is 127 times a
+  power of two need none of it in int8, so their MUST is the SHOULD. A divisor of 128 is then twice over in bfloat16.
+- A code may saturate where a rounded scale takes q past the largest.
+- A power of two is exact, and is the next above any scale that MUST admits.
+- One call uses one largest code. `float8_e4m3fn` may end at 240, except in the cases that need the capability
+  `e4m3-448`.
+- A NaN SHOULD reach its scale or its own code, and the other codes of its group are not judged.
 
 docs/bounds.md defines u, c, t and ε.
 """
@@ -28,11 +30,14 @@ from conformance.oracle.rules import Observations
 
 #: What a card or an engine may take for a dtype's largest code.
 LARGEST_CODES = {torch.int8: [127.0], E4M3: [448.0, E4M3_COMMON], E5M2: [57344.0], FNUZ: [240.0, 224.0]}
+#: The most that a kernel may raise a small scale to.
 HIGHEST_FLOOR = 2.0**-15
 #: In place of a floor, Gaudi's engine adds this to the largest magnitude.
 NUDGE = 1e-8
 #: Under MUST: the scale's own rounding, and that of the largest code's reciprocal, which is worst for 240.
 SCALE_ROUNDINGS = 1.9
+#: Under MUST: the scale, its reciprocal and the quotient, and the products of their errors.
+CODE_ROUNDINGS = 3.03
 
 
 def spacing(values: Tensor, dtype: torch.dtype) -> Tensor:
@@ -40,7 +45,8 @@ def spacing(values: Tensor, dtype: torch.dtype) -> Tensor:
     if not dtype.is_floating_point:
         return torch.ones_like(values)
     info = torch.finfo(dtype)
-    return torch.exp2((torch.frexp(values.abs().clamp(min=info.smallest_normal)).exponent - 1).double()) * info.eps
+    exponent = torch.frexp(values.abs().clamp(min=info.smallest_normal)).exponent - 1
+    return torch.exp2(exponent.double()) * info.eps
 
 
 def in_groups(x: Tensor, group: int | None) -> Tensor:
@@ -65,12 +71,14 @@ def nearest_scales(groups: Tensor, largest: float, power_of_two: bool, given: Te
         # A floor may come last, and need be no power of two.
         is_floor = (given >= least) & (given <= HIGHEST_FLOOR)
         want = torch.where(is_floor, given, power_above(given).clamp(least, most))
-        bound, more = torch.zeros_like(want), torch.zeros_like(want)
+        bound = torch.zeros_like(want)
+        coarse = torch.zeros_like(want)
     else:
         want = given.clamp(low, high)
-        bound, more = want * (u + 4 * U32) + tiny, want * (slack - u)
+        bound = want * (u + 4 * U32) + tiny
+        coarse = want * (slack - u)
     # Any finite scale stands for zeros.
-    return Part((slice(None),), torch.where(low == 0, given, want), bound, lambda: more)
+    return Part((slice(None),), torch.where(low == 0, given, want), bound, lambda: coarse)
 
 
 def codes_for(groups: Tensor, dtype: torch.dtype, largest: float, scales: Tensor) -> Expected:
@@ -84,8 +92,7 @@ def codes_for(groups: Tensor, dtype: torch.dtype, largest: float, scales: Tensor
         # The nearest code to a quotient that is rounded once, or the largest where a rounded scale passes it.
         bound = spacing(want, dtype) / 2 + (u + 4 * U32) * size + (size - largest).clamp(min=0)
         beside_nan = values.isnan().any(-1, keepdim=True)
-        # MUST also rounds the scale and its reciprocal.
-        return Part((where,), want, bound, lambda: (3.03 * c - u) * size, unjudged=beside_nan)
+        return Part((where,), want, bound, lambda: (CODE_ROUNDINGS * c - u) * size, unjudged=beside_nan)
 
     return Expected((count, width), dtype, tuple(groups.shape), map(part, chunks(count, width)))
 

@@ -27,6 +27,7 @@ def experts_is_served(
     return is_model_width(hidden) and is_model_width(width) and recipe != "extreme"
 
 
+#: DeepSeek V3's router, which uses every option.
 DEEPSEEK = {"scoring": "sigmoid", "renormalize": True, "bias": "small", "groups": (8, 4), "scale": 2.5}
 ROUTE = Op(
     "route",

@@ -12,9 +12,9 @@ from torch import Tensor
 from backends.kernels.moe import activated, dequantized, pick, repeated
 from conformance.faults import Deserves, Replacement, add, fault, through, variant
 from conformance.ops.faults import in_place, last_vector_dropped
-from conformance.ops.formats.faults import MISREADINGS, requantized, with_codes, with_scales
+from conformance.ops.formats.faults import MISREADINGS, Misread, requantized, with_codes, with_scales
 from conformance.ops.formats.weight import BLOCK, EIGHT_BIT, Weight
-from conformance.ops.matmul.faults import in_tiles, whole_tiles
+from conformance.ops.matmul.faults import flushed, in_tiles, whole_tiles
 from conformance.oracle.grids import E4M3, FP16
 
 fault("experts", "shape")(last_vector_dropped)
@@ -29,7 +29,9 @@ def changed(name: str, kind: str, change: Callable[[Arguments], Arguments], need
 
     def kernel(plain: Replacement, *args: Any, **options: Any) -> Any:
         given = dict(zip(ARGUMENTS, args, strict=True)) | options
-        return plain(**(given | change(given) if needs in given else given))
+        if needs in given:
+            given |= change(given)
+        return plain(**given)
 
     add(name, kind, "failed", {"experts": kernel})
 
@@ -54,7 +56,15 @@ def pair_number(ids: Tensor) -> Tensor:
 
 
 def offset_wraps(name: str, bits: int) -> Callable[[Arguments], Arguments]:
-    return lambda given: {"ids": given["ids"].fmod(min(2**bits // given[name][0].numel() + 1, 2**30))}
+    def change(given: Arguments) -> Arguments:
+        reachable = 2**bits // given[name][0].numel() + 1
+        return {"ids": given["ids"].fmod(min(reachable, 2**30))}  # The divisor has to fit int32.
+
+    return change
+
+
+def without_lone_weight(given: Arguments) -> Arguments:
+    return {"weights": torch.ones_like(given["weights"])} if given["ids"].shape[1] == 1 else {}
 
 
 def renormalized_locally(given: Arguments) -> Arguments:
@@ -79,7 +89,7 @@ changed("global_scales_swapped", "convention", lambda g: {"global_scales": g["gl
 changed("b_out_of_first_expert", "dropped", lambda given: {"b_out": of_first_expert(given["b_out"])}, "b_out")
 changed("s_out_of_first_expert", "dropped", lambda given: {"s_out": of_first_expert(given["s_out"])}, "s_out")
 changed("weights_reversed", "convention", lambda given: {"weights": given["weights"].flip(1)})
-changed("lone_weight_ignored", "dropped", lambda g: {"weights": g["weights"] ** min(1, g["ids"].shape[1] - 1)})
+changed("lone_weight_ignored", "dropped", without_lone_weight)
 changed("weights_end_at_1", "range", lambda given: {"weights": given["weights"].clamp(max=1)})
 changed("renormalized_locally", "convention", renormalized_locally)
 changed("remote_is_last_expert", "special", lambda given: {"ids": given["ids"] % len(given["w_in"])})
@@ -101,7 +111,7 @@ ids_become("token_after_a_tile_lost", "shape", lost(lambda ids: place_in_queue(i
 class Steps:
     """Experts whose steps can each be replaced. Those that take `stored` may round to x's dtype with it."""
 
-    read: Callable[[Weight], Weight] = lambda weight: weight
+    read: Misread = lambda weight: weight
     #: `multiply(a, b, weight, stored)` is `a @ b`, where b has the values of `weight`.
     multiply: Callable[..., Tensor] = lambda a, b, weight, stored: a @ b
     activate: Callable[..., Tensor] = activated
@@ -110,10 +120,12 @@ class Steps:
     weighs_bias: bool = True
 
     def layer(self, side: int, expert: int, a: Tensor, given: Arguments) -> Tensor:
-        own = slice(expert, expert + 1)
-        pairs = [given[name][side][own] if name in given else None for name in ("zeros", "global_scales")]
-        scales = pick(given.get(("s_in", "s_out")[side]), own)
-        weight = self.read(Weight(given[("w_in", "w_out")[side]][own], given.get("format"), scales, *pairs))
+        """The first product of an expert at `side` 0, and the second at 1."""
+        own, suffix = slice(expert, expert + 1), ("in", "out")[side]
+        codes, scales = given[f"w_{suffix}"][own], pick(given.get(f"s_{suffix}"), own)
+        zeros = given["zeros"][side][own] if "zeros" in given else None
+        global_scales = given["global_scales"][side][own] if "global_scales" in given else None
+        weight = self.read(Weight(codes, given.get("format"), scales, zeros, global_scales))
         scales = pick(weight.scales, 0)
         if scales is not None and weight.in_blocks:
             scales = repeated(scales.T, BLOCK).T[: weight.codes.shape[1]]
@@ -150,7 +162,7 @@ def stepwise(name: str, kind: str, deserves: Deserves = "failed", **steps: Any) 
     add(name, kind, deserves, {"experts": kernel})
 
 
-def misread_in(formats: tuple[str, ...], misread: Callable[[Weight], Weight]) -> Callable[[Weight], Weight]:
+def misread_in(formats: tuple[str, ...], misread: Misread) -> Misread:
     return lambda weight: misread(weight) if weight.format in formats else weight
 
 
@@ -245,11 +257,7 @@ stepwise("block_scales_transposed", "layout", read=misread_in(EIGHT_BIT, blocks_
 stepwise("gate_scales_for_up", "convention", read=misread_in(EIGHT_BIT, with_scales(gate_scales_for_up)))
 stepwise("minus_128_wraps", "special", read=misread_in(("int8",), with_codes(lambda t: t.masked_fill(t == -128, 127))))
 stepwise("e4m3_ends_at_240", "range", read=misread_in(("fp8",), with_codes(lambda t: t.float().clamp(-240, 240))))
-stepwise(
-    "fp8_subnormals_flushed",
-    "special",
-    read=misread_in(("fp8",), with_codes(lambda t: t.float() * (t.float().abs() >= 2.0**-6))),
-)
+stepwise("fp8_subnormals_flushed", "special", read=misread_in(("fp8",), with_codes(lambda t: flushed(t, E4M3))))
 gated("up_rows_first", "convention", "silu", lambda g, u, top, a, b: swish(u, top, a) * (clip(g, top) + b))
 gated("gate_clipped", "convention", "silu", lambda g, u, top, a, b: swish(clip(g, top), top, a) * (clip(u, top) + b))
 gated("up_not_clamped", "convention", "silu", lambda g, u, top, a, b: swish(g, top, a) * (u + b))

@@ -15,8 +15,11 @@ from conformance.oracle.draw import Draw
 from conformance.oracle.grids import E4M3, FP16, FP32
 from conformance.oracle.tensors import Sparse, bits
 
+SCORINGS = ["softmax", "sigmoid", "sqrt_softplus"]
 #: By name, the mean of a router's bias. One below -1 makes every rank negative, and DeepSeek's are near 8.
 BIASES = {"small": 0.0, "negative": -1.25, "high": 8.0}
+#: By recipe, what the tokens are multiplied by, and the first weight divided by.
+BOOSTS = {"large": 2.0**10, "extreme": 2.0**40}
 #: By name, the biases that experts have.
 BIASED = {"none": [], "in": ["b_in"], "out": ["b_out"], "both": ["b_in", "b_out"]}
 #: By name, the options of an expert's activation.
@@ -76,10 +79,12 @@ def route(
     other: bool = False,
 ) -> Call:
     """`groups` has their number, and how many of them win. The last `padding` rows are NaN."""
+    check_recipe(scoring, *SCORINGS)
     z = logits(draw, dtype, recipe, tokens, experts, scoring)
-    z[tokens - padding :] = math.nan
+    padded = z[tokens - padding :]
+    padded.fill_(math.nan)
     # A kernel that ranks by bits puts a NaN with the sign set last, not first.
-    bits(z)[tokens - padding :: 2] = -1
+    bits(padded)[::2] = -1
     kwargs: dict[str, Any] = {"top_k": top_k}
     if scoring != "softmax":
         kwargs["scoring"] = scoring
@@ -103,11 +108,15 @@ def choice(draw: Draw, routing: str, tokens: int, experts: int, top_k: int) -> T
     if routing == "few":
         # Most experts get no token.
         luck[:, draw.permutation(experts)[: top_k + 2]] += 2**41
-    ids = luck.topk(top_k).indices.gather(1, (rows[:, None] + torch.arange(top_k)) % top_k)
+    # Rotated by one more in each row, so that the luckiest expert comes in every slot.
+    rotation = (rows[:, None] + torch.arange(top_k)) % top_k
+    ids = luck.topk(top_k).indices.gather(1, rotation)
     if routing == "same":
         ids = ids[:1].repeat(tokens, 1)
     elif routing == "remote":
-        ids[1:][draw.integers((tokens - 1, top_k), 2) == 0] = -1
+        # The first token keeps all its experts, the others about half, and every fifth none.
+        is_remote = draw.integers((tokens - 1, top_k), 2) == 0
+        ids[1:][is_remote] = -1
         ids[2::5] = -1
     elif routing == "all-remote":
         ids.fill_(-1)
@@ -139,6 +148,35 @@ def swamped(weight: Weight) -> Weight:
     values = weight.codes.float().abs() * 2.0**-13
     values[..., 0] = 8
     return Weight(values.to(weight.codes.dtype))
+
+
+def expert_spacing(recipe: str, scheme: str, experts: int, top_k: int) -> int:
+    """One expert in so many feeds an output."""
+    if recipe == "alone":
+        # Each output has one term of one expert, whose loss no other's allowance can hide.
+        return experts
+    # About four of a token's experts feed one output, and two under the wider bound of a format.
+    return math.ceil(top_k / (4 if scheme == "float" else 2))
+
+
+def first_weight_size(recipe: str, dtype: torch.dtype, terms: int) -> float:
+    size = terms**-0.5 * 1.5 / BOOSTS.get(recipe, 1.0)
+    if recipe == "large":
+        # The activations of float16 must fit it.
+        size *= 2 if dtype == FP16 else 2**8
+    elif recipe == "alone":
+        # Where silu is straight, it does not magnify the first product's allowance. float16 must hold the result.
+        size *= 4 if dtype == FP16 else 16
+    return size
+
+
+def make_padding(x: Tensor, weights: Tensor, ids: Tensor) -> None:
+    """Turn these tokens into NaN, in place. Every other one has no expert."""
+    x.fill_(math.nan)
+    weights.fill_(math.nan)
+    weights[::2] = 0.0
+    ids[::2] = -1
+    ids[1::4] = 0  # A router may name one expert again and again for a row of NaN.
 
 
 def format_options(first: Weight, second: Weight) -> dict[str, Any]:
@@ -173,27 +211,18 @@ def experts(
     padding: int = 0,
     other: bool = False,
 ) -> Call:
-    """A token has `terms` nonzero channels. The last `padding` tokens are NaN, and every other one has no expert."""
+    """A token has `terms` nonzero channels. The last `padding` tokens are NaN."""
     check_recipe(recipe, "owned", "alone", "uneven", "codes", "positive", "swamp", "large", "extreme")
-    top_k, distinct = 1 if weight_input else top_k, min(tokens, PERIOD)
+    if weight_input:
+        top_k = 1
+    distinct = min(tokens, PERIOD)
     terms = {"alone": 1, "codes": 1, "positive": hidden, "swamp": hidden}.get(recipe, terms)
-    # About four of a token's experts feed one output, and two under the wider bound of a format.
-    spacing = math.ceil(top_k / (4 if scheme == "float" else 2))
-    if recipe == "alone":
-        # Each output has one term of one expert, whose loss no other's allowance can hide.
-        spacing = experts
+    spacing = expert_spacing(recipe, scheme, experts, top_k)
     period = min(hidden, math.ceil(width * spacing / hidden))
     stride = 1 if terms == hidden else period * math.ceil(hidden / terms / period)
     x = formats.few_terms(draw, distinct, hidden, stride, is_exact=scheme != "float" and recipe != "uneven")
 
-    boost = {"large": 2.0**10, "extreme": 2.0**40}.get(recipe, 1.0)
-    size = terms**-0.5 * 1.5 / boost
-    if recipe == "large":
-        # The activations of float16 must fit it.
-        size *= 2 if dtype == FP16 else 2**8
-    if recipe == "alone":
-        # Where silu is straight, it does not magnify the first product's allowance. float16 must hold the result.
-        size *= 4 if dtype == FP16 else 16
+    size = first_weight_size(recipe, dtype, terms)
     rows = width if gate == "relu2" else 2 * width
     first = formats.weight(draw, dtype, scheme, (experts, rows, hidden), size, group, fp8)
     second = formats.weight(draw, dtype, scheme, (experts, hidden, width), 0.75, group, fp8)
@@ -202,20 +231,24 @@ def experts(
     elif recipe == "codes":
         first, second = (formats.with_every_code(draw, weight, top) for weight in (first, second))
     if recipe == "swamp":
-        x, first, second = draw.uniform(x.shape, FP32, 0.5, 1), swamped(first), swamped(second)
+        x = draw.uniform(x.shape, FP32, 0.5, 1)
+        first, second = swamped(first), swamped(second)
     elif recipe == "positive":
-        x, first, second = x.abs() / 16, formats.positive(first), formats.positive(second)
+        x = x.abs() / 16
+        first, second = formats.positive(first), formats.positive(second)
     else:
         thin_out(first, second, period, spacing)
 
     weights = draw.uniform((distinct, top_k), FP32, 0.25, 1.25)
     if weight_input and scheme != "float":
+        # Powers of two, so that the weighted input still quantizes exactly.
         weights = 0.5 ** (1 + draw.integers((distinct, 1), 2))
-    batch = (x * boost).to(dtype), weights, choice(draw, routing, distinct, experts, top_k)
-    x, weights, ids = (t.index_select(0, torch.arange(tokens) % PERIOD) for t in batch)
-    x[tokens - padding :] = weights[tokens - padding :] = math.nan
-    ids[tokens - padding :: 2], weights[tokens - padding :: 2] = -1, 0.0
-    ids[tokens - padding + 1 :: 4] = 0  # A router may name one expert again and again for a row of NaN.
+    ids = choice(draw, routing, distinct, experts, top_k)
+    x = (x * BOOSTS.get(recipe, 1.0)).to(dtype)
+    repeating = torch.arange(tokens) % PERIOD
+    x, weights, ids = (t.index_select(0, repeating) for t in (x, weights, ids))
+    padded = slice(tokens - padding, None)
+    make_padding(x[padded], weights[padded], ids[padded])
 
     kwargs = GATES[gate] | format_options(first, second)
     if other:
@@ -235,4 +268,5 @@ def among(call: Call, count: int) -> Call:
     live = torch.linspace(0, count - 1, len(call["w_in"])).long()
     per_expert = [name for name in call.tensors if call.op.arguments[name].axes[0] == "e"]
     spread = {name: Sparse(count, live, call[name], None) for name in per_expert}
-    return call.given(**spread, ids=torch.where(call["ids"] < 0, -1, live[call["ids"].long()]).int())
+    ids = call["ids"].long()
+    return call.given(**spread, ids=torch.where(ids < 0, -1, live[ids]).int())

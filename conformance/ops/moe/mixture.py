@@ -2,10 +2,13 @@
 
 `ops/formats/product.py` derives the bound. On dense random inputs this bound hides every fault. So a token has about
 four nonzero channels, and an output has one term from each of about four of the token's experts, or two with a format.
-With 4 of 8 experts in bfloat16, the token that shows a lost expert least is 7 times over the MUST bound, and about 1 in
-the loosest format, fp8 in blocks. In the recipe `alone` an output has one term of one expert, which makes that 2.2: the
-MUST there is 46% of the term. A kernel that rounds every intermediate and quantizes its inputs reaches 0.96 of SHOULD,
-as half a step of int8 does occur.
+
+With 4 of 8 experts in bfloat16, the token that shows a lost expert least is 7 times over the MUST bound. In the loosest
+format, fp8 in blocks, that figure is about 1. In the recipe `alone` an output has one term of one expert, which makes
+it 2.2: the MUST there is 46% of the term.
+
+A kernel that rounds every intermediate and quantizes its inputs reaches 0.96 of SHOULD, as half a step of int8 does
+occur.
 """
 
 import math
@@ -47,23 +50,33 @@ class Activation:
         gate, up = hidden.chunk(2, -1)
         return self.of_gate(gate) * (up.clamp(-self.limit, self.limit) + self.beta)
 
+    def gated_error(self, gate: Tensor, gate_error: Tensor, gated: Tensor, level: Level) -> Tensor:
+        """How far `gated`, which is `of_gate(gate)`, may move."""
+        argument = 8 * U32  # The relative error of the sigmoid's argument.
+        cancelled = 4 * U32  # The absolute error of a sigmoid that comes from 1 + tanh.
+        if self.alpha != 1:
+            argument += 2 * level.c
+        if self.name == "gelu_tanh" and level.is_must:
+            argument += 3 * level.c
+            cancelled = level.c / 2
+        # An error in the sigmoid's argument acts as one of the gate, which the gate outside the sigmoid lacks.
+        gate_error = gate_error + argument * gate.abs()
+        low, high = gate - gate_error, gate + gate_error
+        # The largest change over the interval is at one of its ends, or at the dip.
+        least_at = GELU_DIP if self.name == "gelu_tanh" else SILU_DIP / self.alpha
+        dip = low.clamp(min=least_at).minimum(high)
+        moved = (self.of_gate(torch.stack([low, high, dip])) - gated).abs_().amax(0)
+        # A sigmoid may also be subnormal.
+        return moved + (argument * (gated.abs() + moved) + (cancelled + level.tiny) * gate.abs() + level.tiny)
+
     def error(self, hidden: Tensor, hidden_error: Tensor, level: Level) -> Tensor:
         c, tiny = level.c, level.tiny
         if self.name == "relu2":
             return self.of_gate(hidden + hidden_error) * (1 + c) - self.of_gate(hidden) + tiny
-        (gate, up), (gate_error, up_error) = hidden.chunk(2, -1), hidden_error.chunk(2, -1)
-        # An error in the sigmoid's argument acts as one of the gate, which the gate outside the sigmoid lacks.
-        argument, cancelled = 8 * U32, 4 * U32
-        if self.alpha != 1:
-            argument += 2 * c
-        if self.name == "gelu_tanh" and level.is_must:
-            argument, cancelled = argument + 3 * c, c / 2
-        gate_error = gate_error + argument * gate.abs()
-        low, high, gated = gate - gate_error, gate + gate_error, self.of_gate(gate)
-        dip = low.clamp(min=GELU_DIP if self.name == "gelu_tanh" else SILU_DIP / self.alpha).minimum(high)
-        moved = (self.of_gate(torch.stack([low, high, dip])) - gated).abs_().amax(0)
-        # A sigmoid may be subnormal, or come from 1 + tanh, which cancels.
-        moved += argument * (gated.abs() + moved) + (cancelled + tiny) * gate.abs() + tiny
+        gate, up = hidden.chunk(2, -1)
+        gate_error, up_error = hidden_error.chunk(2, -1)
+        gated = self.of_gate(gate)
+        moved = self.gated_error(gate, gate_error, gated, level)
         factor = (up.clamp(-self.limit, self.limit) + self.beta).abs()
         largest = (gated.abs() + moved) * (factor + up_error)
         # exp, its sum with 1, the reciprocal, the sum with beta and two products are rounded.
@@ -92,6 +105,8 @@ class Mixture:
             yield rows, self.part(x[rows], weights[rows], token, slot, first, second)
 
     def part(self, x: Tensor, weights: Tensor, token: Tensor, slot: Tensor, first: Product, second: Product) -> Part:
+        """Each pair is the expert in one `slot` of one `token`."""
+
         def summed(pairs: Tensor) -> Tensor:
             return torch.zeros(x.shape, dtype=torch.float64).index_add_(0, token, pairs)
 
@@ -118,10 +133,12 @@ class Mixture:
             return summed(error * shares.abs() + level.tiny * outputs.abs()) + 2 * top_k * level.tiny
 
         want, should = summed(outputs * shares), bound(False)
-        want[x.isnan().any(-1)] = math.nan
+        has_nan = x.isnan().any(-1)
+        want[has_nan] = math.nan
         # Without an expert nothing depends on a NaN, yet a kernel may multiply it by a weight of zero.
-        unused = torch.ones_like(weights, dtype=torch.bool).index_put_((token, slot), torch.tensor(False))
-        is_padding = (x.isnan().any(-1) & unused.all(-1)) | (weights.isnan() & unused).any(-1)
+        unused = torch.ones_like(weights, dtype=torch.bool)
+        unused[token, slot] = False
+        is_padding = (has_nan & unused.all(-1)) | (weights.isnan() & unused).any(-1)
         return Part((), want, should, lambda: bound(True) - should, unjudged=is_padding[:, None].expand_as(want))
 
 
@@ -152,8 +169,13 @@ def experts(
     """If one of the experts' tensors is sparse, they all are, and hold the same experts."""
 
     def weight(side: int, codes: Tensor | Sparse, scales: Tensor | Sparse | None) -> Weight:
-        others = scales, zeros[side] if zeros else None, global_scales[side] if global_scales else None
-        return Weight(codes.content if isinstance(codes, Sparse) else codes, format, *map(held, others))
+        return Weight(
+            codes.content if isinstance(codes, Sparse) else codes,
+            format,
+            held(scales),
+            held(zeros[side]) if zeros else None,
+            held(global_scales[side]) if global_scales else None,
+        )
 
     if isinstance(w_in, Sparse):
         ids = torch.where(ids < 0, -1, torch.searchsorted(w_in.ids, ids.long()))
@@ -167,8 +189,8 @@ def experts(
         for rows, part in mixture.parts(*(t[:period] for t in batch)):
             # Each of these rows stands for all its repeats. The last period may be cut short, and then has doubles.
             starts = torch.arange(0, len(x), period)[:, None]
+            own = torch.arange(rows.start, rows.stop)
             for some in chunks(len(starts), part.want.numel()):
-                own = torch.arange(rows.start, rows.stop)
                 places = starts[some] + own
                 yield replace(part, where=(torch.where(places < len(x), places, own),))
 

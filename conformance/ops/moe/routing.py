@@ -65,22 +65,27 @@ class Router:
         return z.sigmoid() if self.scoring == "sigmoid" else F.softplus(z, threshold=40).sqrt()
 
     def score_range(self, scores: Tensor, is_must: bool) -> tuple[Tensor, Tensor]:
-        z, (c, tiny) = self.logits.double(), self.rounding(is_must)
+        z = self.logits.double()
+        c, tiny = self.rounding(is_must)
         if self.scoring == "softmax":
             top = z.amax(-1, keepdim=True)
             # As logarithms: the error of each term, and then that of their sum.
             term = (c * (top - z) + 4 * U32 * (z.abs() + top.abs()) + 6 * U32).clamp_(max=30)
             total = (scores * term.exp()).sum(-1, keepdim=True).log_() + z.shape[1] * U32
             factor, absolute = term.add_(total + 4 * c).exp_(), 2 * tiny
-            return (scores / factor - absolute).clamp_(min=0), (scores * factor + absolute).clamp_(max=1 + 4 * c)
+            low = (scores / factor - absolute).clamp_(min=0)
+            high = (scores * factor + absolute).clamp_(max=1 + 4 * c)
+            return low, high
         # The error of exp reaches a score in full only where the logit is negative.
         relative = 4 * c + (8 + 4 * z.neg().clamp(0, 1000)) * U32
         # 1 + tanh(z / 2) cancels for a negative logit, and so does log(1 + exp(z)).
         absolute = tiny + (2 * U32 if is_must else 0)
         if self.scoring == "sigmoid":
-            low, high = (scores - absolute).clamp_(min=0), scores + absolute
+            low = (scores - absolute).clamp_(min=0)
+            high = scores + absolute
         else:
-            low, high = (scores**2 - absolute).clamp_(min=0).sqrt_(), (scores**2 + absolute).sqrt_()
+            low = (scores**2 - absolute).clamp_(min=0).sqrt_()
+            high = (scores**2 + absolute).sqrt_()
         return low * (1 - relative), high * (1 + relative)
 
     def grouped(self, t: Tensor) -> Tensor:
@@ -93,7 +98,9 @@ class Router:
 
     def best(self) -> Tensor:
         """The ids that exact arithmetic chooses."""
-        ranks = self.scores() if self.bias is None else self.scores() + self.bias
+        ranks = self.scores()
+        if self.bias is not None:
+            ranks = ranks + self.bias
         losers = self.group_scores(ranks).argsort(descending=True)[:, self.top_groups or 1 :]
         self.grouped(ranks)[torch.arange(len(ranks))[:, None], losers] = -math.inf
         return ranks.topk(self.top_k).indices
@@ -104,7 +111,8 @@ class Router:
         low, high = self.score_range(scores, is_must)
         if self.bias is not None:
             # The bias is rounded, and so are its sum with the score and a group's sum.
-            slack = self.rounding(is_must)[0] * (self.bias.abs() + 2 * (scores + self.bias).abs())
+            c, _ = self.rounding(is_must)
+            slack = c * (self.bias.abs() + 2 * (scores + self.bias).abs())
             low, high = low + self.bias - slack, high + self.bias + slack
         is_chosen = torch.zeros_like(low, dtype=torch.bool).scatter_(1, ids, True)
         beats_choice = (low > high.gather(1, ids).amin(-1, keepdim=True)) & ~is_chosen
@@ -140,8 +148,12 @@ class Router:
     def weights(self, ids: Tensor | None = None) -> Expected:
         """For these ids, or else for the best."""
         shape = len(self.logits), self.top_k
-        parts = (part.weights_part(rows, part.best() if ids is None else ids[rows]) for rows, part in self.in_chunks())
-        return Expected(shape, torch.float32, shape, parts)
+
+        def parts() -> Iterator[Part]:
+            for rows, chunk in self.in_chunks():
+                yield chunk.weights_part(rows, chunk.best() if ids is None else ids[rows])
+
+        return Expected(shape, torch.float32, shape, parts())
 
 
 def route(
@@ -170,15 +182,17 @@ def for_choice(call: Call, got: Mapping[str, Tensor], observed: Observations) ->
             example = f"Row {row} has {sorted(ids[row].tolist())}; the best are {sorted(router.best()[row].tolist())}"
             observed.check(rule, False, f"{len(wrong)} of {len(ids)} rows have {problem}. {example}")
 
-    in_range = (ids >= -is_padding[:, None].long()) & (ids < router.logits.shape[1])
+    lowest_id = torch.where(is_padding, -1, 0)[:, None]
+    in_range = (ids >= lowest_id) & (ids < router.logits.shape[1])
     check("choice.allowed", in_range.all(-1), "an id out of range")
-    check("choice.allowed", is_padding | ids.sort().values.diff().all(-1), "an expert twice")
+    is_distinct = ids.sort().values.diff().all(-1)
+    check("choice.allowed", is_padding | is_distinct, "an expert twice")
     places = ids.clamp(min=0)
 
     def explained(is_must: bool) -> Tensor:
         found = is_padding.clone()
-        for rows, part in router.in_chunks():
-            found[rows] |= part.explains(places[rows], is_must)
+        for rows, chunk in router.in_chunks():
+            found[rows] |= chunk.explains(places[rows], is_must)
         return found
 
     if not (in_float32 := explained(False)).all():
