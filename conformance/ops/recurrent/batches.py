@@ -15,9 +15,16 @@ SPARE = 2
 
 
 def those(which: str, count: int) -> Tensor:
+    """A mask over so many sequences."""
     number = torch.arange(count)
-    patterns = {"none": number < 0, "all": number >= 0, "odd": number % 2 == 1, "even": number % 2 == 0}
-    patterns |= {"thirds": number % 3 == 0, "end": number >= count - 2}
+    patterns = {
+        "none": number < 0,
+        "all": number >= 0,
+        "odd": number % 2 == 1,
+        "even": number % 2 == 0,
+        "thirds": number % 3 == 0,
+        "end": number >= count - 2,
+    }
     return patterns[which]
 
 
@@ -41,18 +48,21 @@ class Batch:
         check_recipe(ends, "live", "free")
         check_recipe(stale, "large", "nan")
         check_recipe(pool, "small", "huge")
-        self.draw, self.stale, self.is_huge = draw, stale, pool == "huge"
+        self.draw = draw
+        self.stale = stale
+        self.is_huge = pool == "huge"
         self.lengths = torch.tensor(lengths * times)
-        self.count, self.tokens = len(self.lengths), int(self.lengths.sum())
+        self.count = len(self.lengths)
+        self.tokens = int(self.lengths.sum())
         self.starts = self.lengths.cumsum(0) - self.lengths
-        self.has_state, self.is_live = ~those(fresh, self.count), ~those(padding, self.count)
+        self.has_state = ~those(fresh, self.count)
+        self.is_live = ~those(padding, self.count)
         live = int(self.is_live.sum())
         self.size = live + SPARE
-        slots = 1 + draw.permutation(live)
+        self.slots = 1 + draw.permutation(live)  #: Those of the live sequences.
         if ends == "live":
-            slots[slots == live] = self.size - 1
-            slots[slots == 1] = 0
-        self.slots = slots  #: Those of the live sequences.
+            self.slots[self.slots == live] = self.size - 1
+            self.slots[self.slots == 1] = 0
 
     def per_token(self, of_sequence: Tensor) -> Tensor:
         return of_sequence.repeat_interleave(self.lengths)

@@ -1,4 +1,4 @@
-"""The reference of the causal convolution. Its state is a copy, and so has no bound.
+"""The reference of the causal convolution.
 
 The bound of the output, with W taps, z the sum before silu, and T the sum of the sizes of its terms and the bias:
 
@@ -42,8 +42,10 @@ def causal_conv(
     slope = SLOPE if silu else 1.0
 
     def layer(rows: Tensor, state: Tensor) -> tuple[Part, Part]:
-        length, history = rows.shape[1], torch.cat([state, x[rows].double()], 1)
-        total, terms = (t.repeat(*rows.shape, 1) for t in (offset, offset.abs()))
+        length = rows.shape[1]
+        history = torch.cat([state, x[rows].double()], 1)
+        total = offset.repeat(*rows.shape, 1)
+        terms = total.abs()
         for age, tap in enumerate(taps):
             term = history[:, age : age + length] * tap
             total += term
@@ -60,7 +62,8 @@ def causal_conv(
 
         last = exactly(history[:, length:])
         # What a sequence of NaN leaves in its slot is of no use to anyone.
-        last.unjudged = history[:, -length:].isnan().flatten(1).all(1)[:, None, None] & ~last.want.isnan()
+        is_nan_sequence = history[:, -length:].isnan().flatten(1).all(1)
+        last.unjudged = is_nan_sequence[:, None, None] & ~last.want.isnan()
         return Part((), want, bound, coarse), last
 
     return Sequences(states, slots, cu_seqlens, has_state).expected(layer, x)

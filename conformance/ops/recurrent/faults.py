@@ -10,7 +10,7 @@ from torch import Tensor
 
 from backends.kernels.recurrent import by_length
 from conformance.faults import Deserves, Replacement, add, bfloat, fault
-from conformance.ops.faults import last_vector_dropped
+from conformance.ops.faults import last_vector_dropped, with_options
 
 SCANS = ["delta_rule", "ssm_scan"]
 ALL = ["causal_conv", *SCANS]
@@ -37,8 +37,13 @@ class Launch:
         return self.totals.diff()
 
     @property
-    def numbers(self) -> Tensor:
-        return torch.arange(len(self.slots))
+    def is_decode(self) -> bool:
+        return bool((self.lengths == 1).all())
+
+    @property
+    def is_past_int32(self) -> Tensor:
+        """For each sequence, whether its state starts 2^31 elements into the pool."""
+        return self.slots.long() * self.states[0].numel() >= 2**31
 
     def skipping(self, sequences: Tensor) -> Tensor:
         return self(slots=self.slots.masked_fill(sequences, -1))
@@ -77,7 +82,7 @@ def prefill_starts_afresh(call: Launch) -> Tensor:
 
 @launch_fault(ALL, "state")
 def decode_always_loads_state(call: Launch) -> Tensor:
-    return call(has_state=call.has_state | (call.lengths == 1).all())
+    return call(has_state=call.has_state | call.is_decode)
 
 
 @launch_fault(ALL, "state")
@@ -142,7 +147,8 @@ def stops_at_first_padding(call: Launch) -> Tensor:
 
 @launch_fault(ALL, "padding")
 def empty_sequence_shifts_the_slots(call: Launch) -> Tensor:
-    return call(slots=call.slots[((call.lengths > 0).cumsum(0) - 1).clamp(min=0)])
+    number_among_nonempty = (call.lengths > 0).cumsum(0) - 1
+    return call(slots=call.slots[number_among_nonempty.clamp(min=0)])
 
 
 @launch_fault(ALL, "padding")
@@ -154,22 +160,23 @@ def as_many_tokens_as_sequences_is_a_decode(call: Launch) -> Tensor:
 
 @launch_fault(ALL, "convention")
 def slots_in_batch_order(call: Launch) -> Tensor:
-    return call(slots=call.slots.masked_scatter(call.slots >= 0, call.slots[call.slots >= 0].sort().values))
+    is_live = call.slots >= 0
+    return call(slots=call.slots.masked_scatter(is_live, call.slots[is_live].sort().values))
 
 
 @launch_fault(ALL, "shape")
 def first_1024_sequences(call: Launch) -> Tensor:
-    return call.skipping(call.numbers >= 1024)
+    return call.skipping(torch.arange(len(call.slots)) >= 1024)
 
 
 @launch_fault(ALL, "int32")
 def state_offset_wraps(call: Launch) -> Tensor:
-    return call.skipping(call.slots.long() * call.states[0].numel() >= 2**31)
+    return call.skipping(call.is_past_int32)
 
 
 @launch_fault(ALL, "int32")
 def decode_state_offset_wraps(call: Launch) -> Tensor:
-    return call.skipping((call.slots.long() * call.states[0].numel() >= 2**31) & (call.lengths == 1).all())
+    return call.skipping(call.is_past_int32 & call.is_decode)
 
 
 @launch_fault(ALL, "layout")
@@ -179,10 +186,9 @@ def updates_a_copy_of_the_pool(call: Launch) -> Tensor:
 
 @launch_fault(ALL, "layout")
 def decode_ignores_the_pools_stride(call: Launch) -> Tensor:
-    if (call.lengths == 1).all() and call.states[0].is_contiguous():
-        return call(
-            states=call.states.as_strided(call.states.shape, (call.states[0].numel(), *call.states.stride()[1:]))
-        )
+    if call.is_decode and call.states[0].is_contiguous():
+        without_gaps = call.states[0].numel(), *call.states.stride()[1:]
+        return call(states=call.states.as_strided(call.states.shape, without_gaps))
     return call()
 
 
@@ -210,17 +216,9 @@ def restarts_after_8192_tokens(call: Launch) -> Tensor:
     return head + call(totals=call.totals.clamp(min=8192), has_state=torch.zeros_like(call.has_state))
 
 
-def without(name: str) -> Replacement:
-    def kernel(plain: Replacement, *args: Tensor, **options: Any) -> Tensor:
-        options.pop(name, None)
-        return plain(*args, **options)
-
-    return kernel
-
-
-add("bias_dropped", "dropped", "failed", {"causal_conv": without("bias")})
-add("always_silu", "dropped", "failed", {"causal_conv": without("silu")})
-add("skip_dropped", "dropped", "failed", {"ssm_scan": without("D")})
+with_options("causal_conv", "bias_dropped", lambda **_: {"bias": None})
+with_options("causal_conv", "always_silu", lambda **_: {"silu": True})
+with_options("ssm_scan", "skip_dropped", lambda **_: {"D": None})
 fault(ALL, "shape")(last_vector_dropped)
 
 
@@ -246,23 +244,26 @@ def gelu(plain: Replacement, *args: Tensor, silu: bool = True, **options: Any) -
     return F.gelu(out) if silu else out
 
 
-def convolving(
-    stored: Callable[[Tensor, Tensor], Tensor], convolve: Callable[[Tensor, Tensor], Tensor] | None = None
-) -> Replacement:
-    """A kernel whose next state is `stored(state, x)`. By default its every step is in x's dtype."""
+def stepwise(history: Tensor, weight: Tensor) -> Tensor:
+    """Every product and every partial sum is in the inputs' dtype."""
+    terms = history.unfold(1, weight.shape[1], 1) * weight.to(history.dtype)
+    return sum(terms.unbind(-1), torch.zeros_like(terms[..., 0]))
 
-    def stepwise(history: Tensor, weight: Tensor) -> Tensor:
-        terms = history.unfold(1, weight.shape[1], 1) * weight.to(history.dtype)
-        return sum(terms.unbind(-1), torch.zeros_like(terms[..., 0]))
+
+def convolving(
+    stored: Callable[[Tensor, Tensor], Tensor], convolve: Callable[[Tensor, Tensor], Tensor] = stepwise
+) -> Replacement:
+    """A kernel whose sums are `convolve(history, weight)`, and whose next state is `stored(state, x)`."""
 
     def kernel(
         _: Replacement, x: Tensor, weight: Tensor, *rest: Tensor, bias: Tensor | None = None, silu: bool = True
     ) -> Tensor:
         def layer(state: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
-            total = (convolve or stepwise)(torch.cat([state, x], 1), weight)
+            total = convolve(torch.cat([state, x], 1), weight)
             if bias is not None:
                 total = total + bias.to(total.dtype)
-            return total * total.sigmoid() if silu else total, stored(state, x)
+            out = total * total.sigmoid() if silu else total
+            return out, stored(state, x)
 
         return by_length(layer, [x], *rest)
 
@@ -289,7 +290,8 @@ def grouped_conv1d(history: Tensor, weight: Tensor) -> Tensor:
 
 def tiles_without_halo(history: Tensor, weight: Tensor) -> Tensor:
     total = rounded_products(history, weight)
-    total[:, 256::256] = history[:, weight.shape[1] - 1 :][:, 256::256] * weight[:, -1].float()
+    tokens = history[:, weight.shape[1] - 1 :]
+    total[:, 256::256] = tokens[:, 256::256] * weight[:, -1].float()
     return total
 
 

@@ -1,7 +1,7 @@
 """Faults and correct variants of the delta rule and of Mamba-2's scan."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -146,6 +146,7 @@ class Chunked:
         _, _, v, g, _ = tokens
         stored: Change = (lambda t: through(t, v.dtype)) if self.rounds_operands else same
         is_stepwise = v.shape[1] <= self.stepwise_to
+        # A decay per channel makes a chunk's matrix as many times larger.
         size = self.chunk if g.shape[-1] == 1 else 16
         pieces = (per_head(t, v.shape[2]).split(1 if is_stepwise else size, 2) for t in tokens)
         outs = []
@@ -169,7 +170,9 @@ class Chunked:
         def ssm_scan(_: Replacement, *args: Tensor, D: Tensor | None = None) -> Tensor:
             def layer(state: Tensor, x: Tensor, dt: Tensor, B: Tensor, C: Tensor) -> tuple[Tensor, Tensor]:
                 out, state = self.scan(state, [C, B, x, dt * A[:, None], dt], erases=False)
-                return out if D is None else out + D[:, None] * x, state
+                if D is not None:
+                    out = out + D[:, None] * x
+                return out, state
 
             x, dt, A, B, C, *rest = args
             return by_length(layer, [x, dt[..., None], B, C], *rest)
@@ -192,19 +195,18 @@ def ragged_chunk_dropped(written: Tensor) -> Tensor:
     return written * (written.shape[2] % 16 == 0)
 
 
-TRITON = Chunked()
 DELTA = ["delta_rule"]
-replace(TRITON, chunk=128, renormalises=True).plant("operands_rounded", "exact", "passed")
-replace(TRITON, rounds_operands=False, stepwise_to=130).plant("token_by_token", "exact", "passed")
-replace(TRITON, carried=bfloat, stepwise_to=130).plant("narrow_state", "MUST only", "passed-or-degraded")
-replace(TRITON, carried=bfloat).plant("state_in_bfloat16", "precision", "degraded")
-replace(TRITON, carried=lambda state: to_bits(state, 11)).plant("state_in_11_bits", "precision", "degraded")
-replace(TRITON, carried=lambda state: to_bits(state, 4)).plant("state_in_4_bits", "precision")
-replace(TRITON, carried=lambda state: state.clamp(-448, 448)).plant("state_saturates", "range")
-replace(TRITON, summed=bfloat).plant("decay_summed_in_bfloat16", "precision")
-replace(TRITON, taken_in=without_token_63).plant("last_token_of_a_chunk_not_carried", "shape")
-replace(TRITON, taken_in=ragged_chunk_dropped).plant("ragged_chunk_not_carried", "shape")
-replace(TRITON, divides_decays=True).plant("divides_decays", "range")
-replace(TRITON, erased=torch.zeros_like).plant("no_erasing_within_a_chunk", "dropped", ops=DELTA)
-replace(TRITON, erased=within_blocks_of_16).plant("inverts_only_diagonal_blocks", "shape", ops=DELTA)
-replace(TRITON, erases_before_decay=True).plant("decode_erases_before_decay", "convention", ops=DELTA)
+Chunked(chunk=128, renormalises=True).plant("operands_rounded", "exact", "passed")
+Chunked(rounds_operands=False, stepwise_to=130).plant("token_by_token", "exact", "passed")
+Chunked(carried=bfloat, stepwise_to=130).plant("narrow_state", "MUST only", "passed-or-degraded")
+Chunked(carried=bfloat).plant("state_in_bfloat16", "precision", "degraded")
+Chunked(carried=lambda state: to_bits(state, 11)).plant("state_in_11_bits", "precision", "degraded")
+Chunked(carried=lambda state: to_bits(state, 4)).plant("state_in_4_bits", "precision")
+Chunked(carried=lambda state: state.clamp(-448, 448)).plant("state_saturates", "range")
+Chunked(summed=bfloat).plant("decay_summed_in_bfloat16", "precision")
+Chunked(taken_in=without_token_63).plant("last_token_of_a_chunk_not_carried", "shape")
+Chunked(taken_in=ragged_chunk_dropped).plant("ragged_chunk_not_carried", "shape")
+Chunked(divides_decays=True).plant("divides_decays", "range")
+Chunked(erased=torch.zeros_like).plant("no_erasing_within_a_chunk", "dropped", ops=DELTA)
+Chunked(erased=within_blocks_of_16).plant("inverts_only_diagonal_blocks", "shape", ops=DELTA)
+Chunked(erases_before_decay=True).plant("decode_erases_before_decay", "convention", ops=DELTA)

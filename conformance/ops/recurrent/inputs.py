@@ -14,6 +14,8 @@ from conformance.oracle.grids import BF16, FP32
 SCAN_RECIPES = "owned", "dense", "alike", "gates", "strong", "memory", "large", "extreme"
 #: Each head's log decay for a token is between half of one of these and all of it. None is slow by `scans.SLOW`.
 RATES = torch.tensor([1 / 48, 1 / 4, 1 / 16, 1.0])
+#: The same for the recipe `strong`, and for every head of `memory`.
+STRONG_RATES = torch.tensor([24.0, 1 / 16, 6.0, 2.0])
 MEMORY_RATE = 2.0**-15
 #: The key channels that `memory` never writes.
 QUIET = 16
@@ -44,7 +46,8 @@ def conv(
         size = MAGNITUDES.get(recipe, 1.0)
         x, states = (draw.signed(shape, dtype, size, 2 * size) for shape in shapes)
     if recipe == "one-sign":
-        x, states, weight = x.abs(), states.abs(), weight.abs() * weight[:, :1].sign()
+        x, states = x.abs(), states.abs()
+        weight = weight.abs() * weight[:, :1].sign()
     options: dict[str, Any] = {} if silu else {"silu": False}
     if bias:
         options["bias"] = draw.signed([channels], weight.dtype, 0.5, 2.0)
@@ -82,6 +85,7 @@ def values(draw: Draw, batch: Batch, recipe: str, dtype: torch.dtype, heads: int
         return v
     period = batch.per_token(batch.lengths.clamp(max=width))[:, None].int()
     position = (torch.arange(batch.tokens) - batch.per_token(batch.starts))[:, None].int()
+    # The turns shift by one in each round, and each head has its own.
     turn = (position + position // period + 17 * torch.arange(heads).int()) % period
     channel = torch.arange(width).int() % period
     return v.masked_fill_(turn[:, :, None] != channel[:, None], 0)
@@ -102,9 +106,8 @@ def first_states(draw: Draw, batch: Batch, recipe: str, k: Tensor, heads: int, w
 def rates(recipe: str, index: Tensor) -> Tensor:
     if recipe == "memory":
         return torch.full(index.shape, MEMORY_RATE)
-    if recipe == "strong":
-        return torch.tensor([24.0, 1 / 16, 6.0, 2.0])[index % 4]
-    return RATES[index % len(RATES)]
+    choices = STRONG_RATES if recipe == "strong" else RATES
+    return choices[index % len(choices)]
 
 
 def delta(
@@ -121,7 +124,8 @@ def delta(
     """`heads` are those of the keys and of the values. The decay is per `head` or per `channel`."""
     check_recipe(recipe, *SCAN_RECIPES)
     check_recipe(decay, "head", "channel")
-    batch, (key_heads, value_heads) = Batch(draw, **sequences), heads
+    batch = Batch(draw, **sequences)
+    key_heads, value_heads = heads
     q, k = queries_and_keys(draw, recipe, (batch.tokens, key_heads, key))
     v = values(draw, batch, recipe, dtype, value_heads, value)
     index = torch.arange(value_heads) if decay == "head" else draw.integers((value_heads, key), len(RATES))
@@ -148,7 +152,8 @@ def ssm(
 ) -> Call:
     """`heads` are the groups and the heads, `key` is the state size and `value` the head size. `skip` passes D."""
     check_recipe(recipe, *SCAN_RECIPES)
-    batch, (groups, count) = Batch(draw, **sequences), heads
+    batch = Batch(draw, **sequences)
+    groups, count = heads
     q, k = queries_and_keys(draw, recipe, (batch.tokens, groups, key))
     # Unlike the delta rule's, these have any length.
     shortest, longest = (0.5, 1.0) if recipe in ("large", "extreme") else (1.5, 3.0)

@@ -20,12 +20,12 @@ state's limit, and SHOULD allows only float32's error: `(8n + (n + 5) G) ε |S|`
 
 The largest error over the MUST limit, measured on the CPU:
 
-- Chunks of 64 to 256 with 16-bit operands: 0.25, and 0.36 where keys are alike.
-- The state rounded to bfloat16 after every token: 0.69.
-- One token left out of the carried state: Over 11.
-- The state transposed, or the wrong key head: Over 11.
-- The running sum of the decay in bfloat16: Over 2.4.
-- A decode that erases before it decays: Over 1.8.
+    right   chunks of 64 to 256 with 16-bit operands           0.25, or 0.36 where keys are alike
+            the state rounded to bfloat16 after every token    0.69
+    wrong   one token left out of the carried state            over 11
+            the state transposed, or the wrong key head        over 11
+            the running sum of the decay in bfloat16           over 2.4
+            a decode that erases before it decays              over 1.8
 
 No false-alarm rate is proved. The inputs make each token count: it writes one value channel, and queries read it back 1
 and 67 tokens later. Heads decay by about 1/64 to 1 a token. An initial state leans toward its first key, so that one
@@ -101,6 +101,7 @@ def run(steps: Steps, state: Tensor) -> tuple[Tensor, Tensor, Tensor]:
             written = torch.linalg.solve_triangular(eraser @ k.mT, missing, upper=False, unitriangular=True)
         outs.append(q @ state.mT + (q @ k.mT).tril_() @ written)
         state = (written.mT @ k).add_(state).mul_(kept[:, :, -1:])
+        # The scalar scan of the rows' squared lengths, in the same way.
         slowest = decay.amax(-1, keepdim=True).cumsum(2).mul_(2).exp_()
         squares = (energy / slowest).cumsum(2).add_(squares[:, :, -1:]).mul_(slowest)
         lengths.append(squares.sqrt())
@@ -116,7 +117,8 @@ def drift(log_decay: Tensor) -> Tensor:
 def parts(steps: Steps, start: Tensor, dtype: torch.dtype, skip: Tensor | None = None) -> tuple[Part, Part]:
     """The outputs and the last state. `skip` is added to the outputs."""
     out, lengths, state = run(steps, start)
-    fine, rough = LIMIT * max(roundoff(dtype), FLOAT32_ROUNDOFF), LIMIT * coarse_roundoff(dtype)
+    fine = LIMIT * max(roundoff(dtype), FLOAT32_ROUNDOFF)
+    rough = LIMIT * coarse_roundoff(dtype)
     largest = steps.v.abs().amax(2) + lengths.amax(2)
     floor = (1 + largest) * (FLOAT16_FLOOR if dtype == torch.float16 else FLOOR)
 
@@ -136,7 +138,8 @@ def parts(steps: Steps, start: Tensor, dtype: torch.dtype, skip: Tensor | None =
     if largest.isnan().any():
         # A chunk's products carry a NaN back to the earlier tokens of its row.
         outputs.unjudged = (largest.isnan()[:, :, None] & ~lengths.isnan()).transpose(1, 2)
-    return outputs, state_part(steps, state, lengths[:, :, -1, :, None], floor[..., None], fine)
+    last_lengths = lengths[:, :, -1, :, None]
+    return outputs, state_part(steps, state, last_lengths, floor[..., None], fine)
 
 
 def state_part(steps: Steps, state: Tensor, length: Tensor, floor: Tensor, fine: float) -> Part:

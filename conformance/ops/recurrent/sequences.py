@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 import torch
@@ -33,36 +33,45 @@ class Sequences:
     totals: Tensor
     has_state: Tensor
 
+    def of_one_length(self, state_size: int, token_size: int) -> Iterator[tuple[Tensor, int]]:
+        """The numbers of the sequences that have a slot and tokens, a few at a time, with the length they share."""
+        by_length = defaultdict(list)
+        for number, (length, slot) in enumerate(zip(self.totals.diff().tolist(), self.slots.tolist(), strict=True)):
+            if length and slot >= 0:
+                by_length[length].append(number)
+        for length, numbers in by_length.items():
+            for some in chunks(len(numbers), max(state_size, length * token_size)):
+                yield torch.tensor(numbers[some]), length
+
     def expected(self, layer: Layer, like: Tensor) -> tuple[Expected, Expected]:
         """The output, which is `like` a tensor of tokens, and the pool of states."""
-        slots, totals, blocks = self.slots.long(), self.totals.long(), None
+        slots, totals = self.slots.long(), self.totals.long()
         is_live, lengths = slots >= 0, totals.diff()
         if isinstance(self.states, Sparse):
             pool, blocks = self.states.content, self.states.ids
             slots = torch.searchsorted(blocks, slots)
         else:
-            pool = self.states
-        groups = defaultdict(list)
-        for number, length in enumerate((lengths * is_live).tolist()):
-            groups[length].append(number)
-        groups.pop(0, None)
+            pool, blocks = self.states, None
 
         outs, states = [], []
-        for length, numbers in groups.items():
-            for some in chunks(len(numbers), max(pool[0].numel(), length * math.prod(like.shape[1:]))):
-                members = torch.tensor(numbers[some])
-                rows, start = totals[members, None] + torch.arange(length), pool[slots[members]].double()
-                start[~self.has_state[members]] = 0
-                out, state = layer(rows, start)
-                outs.append(replace(out, where=(rows,)))
-                states.append(replace(state, where=(slots[members],)))
+        for members, length in self.of_one_length(math.prod(pool.shape[1:]), math.prod(like.shape[1:])):
+            rows = totals[members, None] + torch.arange(length)
+            start = pool[slots[members]].double()
+            start[~self.has_state[members]] = 0
+            out, state = layer(rows, start)
+            outs.append(replace(out, where=(rows,)))
+            states.append(replace(state, where=(slots[members],)))
 
-        if len(padding := (~is_live).repeat_interleave(lengths).nonzero()[:, 0]):
-            outs.append(anything(padding, like))
-        if len(of_empty := slots[is_live & (lengths == 0)]):
-            states.append(anything(of_empty, pool))
-        if len(untouched := (~torch.isin(torch.arange(len(pool)), slots[is_live])).nonzero()[:, 0]):
-            states.append(replace(exactly(pool[untouched].double()), where=(untouched,), in_range=lambda: EVERYWHERE))
+        padding_rows = (~is_live).repeat_interleave(lengths).nonzero()[:, 0]
+        if len(padding_rows):
+            outs.append(anything(padding_rows, like))
+        slots_of_empty = slots[is_live & (lengths == 0)]
+        if len(slots_of_empty):
+            states.append(anything(slots_of_empty, pool))
+        free_slots = torch.isin(torch.arange(len(pool)), slots[is_live], invert=True).nonzero()[:, 0]
+        if len(free_slots):
+            unchanged = exactly(pool[free_slots].double())
+            states.append(replace(unchanged, where=(free_slots,), in_range=lambda: EVERYWHERE))
         out_shape, pool_shape = tuple(like.shape), tuple(pool.shape)
         return (
             Expected(out_shape, like.dtype, out_shape, outs),
