@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from conformance.harness.catalogue import cases, rule
+from conformance.harness.catalogue import Row, cases, rule
 from conformance.harness.device import Device
 from conformance.ops.generator import checks, programs
 from conformance.ops.generator.checks import FILLS, Stream, check_independent, check_range, sampler_for, shares
@@ -15,14 +15,14 @@ from conformance.oracle.grids import BF16, FP16, FP32, NARROW, Rows, grid
 from reports.record import MODES
 
 STREAM = ["generator", "manual_seed"]
-OTHERS: Rows = [{"op": "random_", "dtype": torch.int32}, {"op": "multinomial", "_dtype": None}]
-SAMPLERS = [*grid(dtype=[BF16, FP32], op=FILLS), *OTHERS]
+MULTINOMIAL: Row = {"op": "multinomial", "_dtype": None}
+SAMPLERS: Rows = [*grid(dtype=[BF16, FP32], op=FILLS), {"op": "random_", "dtype": torch.int32}, MULTINOMIAL]
 EVERY_DTYPE: Rows = [*SAMPLERS, *grid(dtype=FP16, op=FILLS), {"op": "random_", "dtype": torch.int64}]
 BOTH_STREAMS = [row | {"stream": stream} for row in SAMPLERS for stream in ("own", "default")]
 
 
 def size(op: str, draws: int) -> int:
-    """A draw of `multinomial` costs as much as sixteen of the others."""
+    """`multinomial` gets fewer draws, as each costs as much as sixteen of the others."""
     return draws // 8 if op == "multinomial" else draws
 
 
@@ -77,7 +77,8 @@ def test_state_replays(device: Device, draw: Draw, op: str, dtype: torch.dtype) 
 @cases(BOTH_STREAMS, smoke=1)
 def test_seed_bits(device: Device, draw: Draw, op: str, dtype: torch.dtype, stream: str) -> None:
     base = draw.seed()
-    seeds = dict.fromkeys([base, 0, *(base ^ 1 << bit for bit in range(32)), *(1 << bit for bit in range(32))])
+    single_bits = [1 << bit for bit in range(32)]
+    seeds = dict.fromkeys([base, 0, *(base ^ bit for bit in single_bits), *single_bits])
     seen: dict[tuple[float, ...], int] = {}
     for seed in seeds:
         draws = Stream(device, sampler_for(op, dtype), seed, stream == "default").draw(64)
@@ -89,9 +90,14 @@ def test_seed_bits(device: Device, draw: Draw, op: str, dtype: torch.dtype, stre
 @cases(EVERY_DTYPE, smoke=1)
 def test_isolation(device: Device, draw: Draw, op: str, dtype: torch.dtype) -> None:
     """Making, seeding and drawing from one stream must not move another."""
-    sampler, seeds = sampler_for(op, dtype), [draw.seed() for _ in range(3)]
-    alone = [Stream(device, sampler, seed, number == 0).draw(257, calls=3) for number, seed in enumerate(seeds)]
-    streams = [Stream(device, sampler, seed, number == 0) for number, seed in enumerate(seeds)]
+    sampler = sampler_for(op, dtype)
+    seeds = [draw.seed() for _ in range(3)]
+
+    def seeded(number: int) -> Stream:
+        return Stream(device, sampler, seeds[number], default=number == 0)
+
+    alone = [seeded(number).draw(257, calls=3) for number in range(3)]
+    streams = [seeded(number) for number in range(3)]
     rounds = []
     for _ in range(3):
         rounds.append([stream.draw(257) for stream in streams])
@@ -121,15 +127,16 @@ def test_streams_differ(device: Device, draw: Draw, op: str, dtype: torch.dtype,
 
 @rule("random.independent", uses=STREAM)
 @cases(grid(dtype=[BF16, FP32], op="uniform_"))
-@cases(OTHERS[1:])
+@cases([MULTINOMIAL])
 def test_many_seeds(device: Device, op: str, dtype: torch.dtype) -> None:
     """Requests are seeded 0, 1, 2 and so on, and use the start of their streams."""
     sampler = sampler_for(op, dtype)
     source = Stream(device, sampler, 0)
     starts = [source.seed(seed).draw(64) for seed in range(1024)]
-    check_range(device, sampler, torch.cat(starts))
+    draws = torch.cat(starts)
+    check_range(device, sampler, draws)
     checks.check_no_repeats(device, sampler, starts, len(starts))
-    check_independent(device, statistics.correlation(shares(sampler, torch.cat(starts))))
+    check_independent(device, statistics.correlation(shares(sampler, draws)))
     first = shares(sampler, torch.stack(starts)[:, 0])
     check_independent(device, statistics.correlation(first), "first draws of seeds 0 to 1023: ")
 
@@ -157,7 +164,7 @@ def test_own_past(
 def test_fresh_steps(device: Device, draw: Draw, op: str, dtype: torch.dtype) -> None:
     """A graph or a compiler that keeps the stream's position gives the same noise in each step."""
     sampler, steps = sampler_for(op, dtype), 8
-    Stream(device, sampler, draw.seed(), default=True)
+    Stream(device, sampler, draw.seed(), default=True)  # Seeds the default stream.
     checks.check_own_past(device, sampler, device.run(programs.fill_in_steps, sampler, 8192, steps), steps)
 
 

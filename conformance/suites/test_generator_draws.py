@@ -1,6 +1,5 @@
-"""What the sampling methods draw: distributions, ends and tails, shapes and views."""
+"""What the fills draw: distributions, ends and tails, shapes and views."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -9,18 +8,23 @@ import torch
 import markers
 from conformance.harness.catalogue import cases, rule
 from conformance.harness.device import Device
-from conformance.ops.declaration import check_recipe
 from conformance.ops.generator import checks, programs
 from conformance.ops.generator.checks import FILLS, Stream, check_distribution, check_range, check_that, sampler_for
 from conformance.ops.generator.reference import cdf, distinct_values, limits
-from conformance.ops.judge import REPEATS, layout_rule
+from conformance.ops.judge import layout_rule
 from conformance.oracle import statistics
 from conformance.oracle.draw import Draw
 from conformance.oracle.grids import BF16, FLOATS, FP32, edges, grid
-from conformance.oracle.sizes import VOCABULARY
 
 INT8, INT32, INT64 = torch.int8, torch.int32, torch.int64
 FILLED = [*grid(dtype=FLOATS, op=FILLS), {"dtype": INT32, "op": "random_"}]
+#: By fill, the edges at which its lower and its upper tail are counted.
+TAILS = {
+    "normal_": ([-5.0, -4.75, -4.5, -4.25, -4.0], [4.0, 4.25, 4.5, 4.75, 5.0]),
+    "exponential_": ([1e-6, 4e-6, 1.5e-5, 6e-5], [10.0, 11.0, 12.0, 13.0, 14.0, 15.0]),
+    "uniform_": ([1e-6, 4e-6, 1.5e-5, 6e-5], [1 - 6e-5, 1 - 1.5e-5, 1 - 4e-6, 1 - 1e-6]),
+}
+SHAPES = [(), (0,), (3, 0), (64, 65), (2, 2, 8, 8, 8), (2, 3, 2, 3, 5, 32), *((size,) for size in edges(4097))]
 
 
 @rule("random.distribution")
@@ -80,18 +84,16 @@ def test_resolution(device: Device, draw: Draw, op: str, dtype: torch.dtype) -> 
 @cases(grid(dtype=FP32, op="uniform_", millions=16))
 def test_tails(device: Device, draw: Draw, op: str, dtype: torch.dtype, millions: int) -> None:
     sampler = sampler_for(op, dtype)
-    x = {
-        "normal_": [-5.0, -4.75, -4.5, -4.25, -4.0, 4.0, 4.25, 4.5, 4.75, 5.0],
-        "exponential_": [1e-6, 4e-6, 1.5e-5, 6e-5, 10.0, 11.0, 12.0, 13.0, 14.0, 15.0],
-        "uniform_": [1e-6, 4e-6, 1.5e-5, 6e-5, 1 - 6e-5, 1 - 1.5e-5, 1 - 4e-6, 1 - 1e-6],
-    }[op]
-    low, high = max(e for e in x if e < 0.5), min(e for e in x if e > 0.5)
+    lower, upper = TAILS[op]
     generator = Stream(device, sampler, draw.seed()).generator
-    found = device.run(programs.outliers, generator, sampler, millions, low, high)
+    found = device.run(programs.outliers, generator, sampler, millions, max(lower), min(upper))
     check_range(device, sampler, found)
-    total, chance = millions << 20, cdf(sampler, torch.tensor(x, dtype=torch.float64)).numpy()
-    below = np.array([int((found < e).sum()) if e < 0.5 else total - int((found >= e).sum()) for e in x])
-    odd = statistics.odd_interval(np.array(x), below, total, chance - 2**-23, chance + 2**-23)
+    total = millions << 20
+    below = [int((found < edge).sum()) for edge in lower]
+    below += [total - int((found >= edge).sum()) for edge in upper]
+    x = np.array(lower + upper)
+    chance = cdf(sampler, torch.from_numpy(x)).numpy()
+    odd = statistics.odd_interval(x, np.array(below), total, chance - 2**-23, chance + 2**-23)
     check_that(device, "random.resolution", odd)
     if op == "exponential_":
         device.check("random.exponential-ends", found.isfinite().all() and found.all(), f"0 or inf in {total} draws")
@@ -113,14 +115,16 @@ def test_never_high(device: Device, draw: Draw, dtype: torch.dtype, params: tupl
 @cases(FILLED, smoke=1)
 def test_shapes(device: Device, draw: Draw, op: str, dtype: torch.dtype) -> None:
     sampler = sampler_for(op, dtype)
-    generator, drawn = Stream(device, sampler, draw.seed()).generator, []
-    for shape in [(), (0,), (3, 0), (64, 65), (2, 2, 8, 8, 8), (2, 3, 2, 3, 5, 32), *((n,) for n in edges(4097))]:
+    generator = Stream(device, sampler, draw.seed()).generator
+    drawn = []
+    for shape in SHAPES:
         filled, returned, _ = device.run(programs.fill_view, generator, sampler, shape, None)
         message = f"for the shape {list(shape)}, the call did not return what it filled"
         device.check("random.in-place", returned, message)
         drawn.append(filled.flatten())
-    check_distribution(device, sampler, torch.cat(drawn))
-    checks.check_no_repeats(device, sampler, [torch.cat(drawn)])
+    draws = torch.cat(drawn)
+    check_distribution(device, sampler, draws)
+    checks.check_no_repeats(device, sampler, [draws])
     # A ragged end is a small share of all draws, so it is judged by itself.
     rows = Stream(device, sampler, draw.seed()).draw(19, calls=256).view(-1, 19)
     check_distribution(device, sampler, rows[:, -3:])
@@ -149,85 +153,7 @@ def test_large(device: Device, draw: Draw, op: str, dtype: torch.dtype, mib: int
     draws = Stream(device, sampler, draw.seed()).draw(mib * markers.MiB // dtype.itemsize + 4099)
     check_range(device, sampler, draws)
     checks.check_no_period(device, draws)
-    check_distribution(device, sampler, draws[-(1 << 18) :])
-    check_distribution(device, sampler, draws[:: len(draws) >> 18])
-
-
-def probabilities(draw: Draw, recipe: str, classes: int, rows: int, varied: bool) -> tuple[torch.Tensor, int]:
-    """Rows of a few kinds in turn, and how many kinds, so that one row's probabilities cannot serve for all."""
-    check_recipe(recipe, "flat", "skewed", "rare", "long-tail")
-    kinds = 2 if varied and recipe == "skewed" else 1
-    weights = draw.uniform((kinds, classes), FP32, 0.2, 1.0).double() ** 3
-    if recipe == "skewed" and classes > 2:
-        weights[0, 0] = weights[-1, -1] = weights[:, classes // 2] = 0
-    elif recipe == "rare":
-        weights[:, 1::2] = weights.sum() / 2000
-    elif recipe == "long-tail":
-        # A narrow running sum stops growing after the first class.
-        weights[:, 0] = weights.sum() * 0.4
-    probs = (weights / weights.sum(1, keepdim=True)).float()
-    return probs.repeat(rows // kinds, 1), kinds
-
-
-def truncated(draw: Draw, classes: int, rows: int, live: int) -> torch.Tensor:
-    """Rows in which only `live` classes can come: one on either side of a power of two, and others anywhere."""
-    places = torch.tensor([classes - 1, 0, *edges(classes - 1)[::-1]]).clamp(max=classes - 1)
-    first = places[torch.arange(rows) % len(places), None]
-    chosen = torch.cat([first, draw.integers((rows, live - 1), classes)], 1)
-    probs = torch.zeros(rows, classes).scatter_(1, chosen, 1.0)
-    return probs.div_(probs.sum(1, keepdim=True))
-
-
-@rule("random.distribution", "multinomial")
-@cases(grid(recipe="skewed", classes=7), smoke=1)
-@cases(grid(recipe="skewed", classes=[2, 33, 129, 1025]))
-@cases(grid(recipe="rare", classes=16))
-@cases(grid(recipe=["long-tail", "flat"], classes=[32000, VOCABULARY]))
-@cases(grid(recipe="skewed", classes=33, stream="default"))
-@cases(grid(recipe="skewed", classes=33, layout=["rows", "steps", "expanded"]))
-@cases(grid(recipe="skewed", classes=33, layout=["columns", "transposed"]), reach="hardening")
-def test_multinomial(
-    device: Device, draw: Draw, recipe: str, classes: int, stream: str = "own", layout: str | None = None
-) -> None:
-    elements = 1 << 21
-    if classes > 2000:
-        elements = 1 << 24
-    elif layout or classes == 7:
-        elements = 1 << 18
-    probs, kinds = probabilities(draw, recipe, classes, min(elements, 1 << 21) // classes, layout != "expanded")
-    generator = Stream(device, sampler_for("multinomial"), draw.seed(), stream == "default").generator
-    picks = device.run(programs.choose, generator, probs, layout, math.ceil(elements / probs.numel()))
-    check_picks(device, probs, picks)
-    for kind in range(kinds):
-        p = probs[kind].double().numpy()
-        counts = torch.bincount(picks.view(-1, len(probs))[:, kind::kinds].flatten(), minlength=classes).numpy()
-        check_that(device, "random.distribution", statistics.odd_class(counts, p))
-        x = np.unique(np.linspace(1, classes - 1, 65).astype(int))
-        chance = p.cumsum()[x - 1]
-        found = statistics.odd_interval(x, counts.cumsum()[x - 1], int(counts.sum()), chance - 1e-5, chance + 1e-5)
-        check_that(device, "random.distribution", found)
-        # Narrow floats reach only every few classes of a large vocabulary.
-        residues = np.arange(classes) % 4
-        found = statistics.odd_class(np.bincount(residues, counts), np.bincount(residues, p))
-        check_that(device, "random.distribution", found)
-
-
-@rule("random.zero-class", "multinomial")
-@cases(grid(classes=129, rows=[512, 0]), smoke=1)
-@cases(grid(classes=[1, 2, 1000, 50257, VOCABULARY], rows=54))
-@cases(grid(classes=4, rows=131072))
-@cases(grid(classes=64, rows=8, calls=REPEATS, live=3))
-@cases(grid(classes=VOCABULARY, rows=8, calls=56, live=20))
-def test_zero_classes(device: Device, draw: Draw, classes: int, rows: int, calls: int = 1, live: int = 1) -> None:
-    """As after top-k. Noise that is 0 once in 2^24 draws picks a dead class, so the last case makes over 10^8."""
-    probs = truncated(draw, classes, rows, live)
-    generator = Stream(device, sampler_for("multinomial"), draw.seed()).generator
-    check_picks(device, probs, device.run(programs.choose, generator, probs, None, calls))
-
-
-def check_picks(device: Device, probs: torch.Tensor, picks: torch.Tensor) -> None:
-    outside = picks[(picks < 0) | (picks >= probs.shape[1])].tolist()
-    message = f"{len(outside)} picks are no class of {probs.shape[1]}: {outside[:5]}"
-    device.check("random.zero-class", not outside, message)
-    dead = picks[probs[torch.arange(len(picks)) % max(1, len(probs)), picks] == 0].tolist()
-    device.check("random.zero-class", not dead, f"{len(dead)} of {len(picks)} picks have probability 0: {dead[:5]}")
+    # Its end, and as many draws from all over it.
+    count = 1 << 18
+    check_distribution(device, sampler, draws[-count:])
+    check_distribution(device, sampler, draws[:: len(draws) // count])

@@ -145,7 +145,7 @@ def test_sample_history(device: Device, draw: Draw, filters: str, recipe: str) -
 @cases(grid(filters=["two", "none"]), smoke=1, modes=MODES)
 def test_sample_steps(device: Device, draw: Draw, filters: str) -> None:
     """A step with other logits and settings, and then the first again, which has to draw afresh."""
-    Tokens(device, draw.seed(), default=True)
+    Tokens(device, draw.seed(), default=True)  # Seeds the default stream.
     first = inputs.sample(draw, 72, "ladder", **FILTERS[filters])
     kinds = [first, first.given(**{name: first[name].roll(1, 0) for name in first.tensors}), first]
     found = device.run(programs.in_steps, [inputs.in_rows(call, 1024) for call in kinds])

@@ -18,8 +18,8 @@ from conformance.oracle.grids import BF16, E4M3, E5M2, FLOATS, FP16, FP32, NARRO
 
 LOADED = [*FLOATS, torch.int8]
 FP8 = grid(dtype=[E4M3, E5M2])
-COPIED = [*FLOATS, E4M3, E5M2, torch.int8, torch.uint8, torch.int16, torch.int32, torch.int64]
-COPIED += [torch.float64, torch.bool]
+INTEGERS = [torch.int8, torch.uint8, torch.int16, torch.int32, torch.int64]
+COPIED = [*FLOATS, E4M3, E5M2, *INTEGERS, torch.float64, torch.bool]
 ODD_SHAPES = [(), (0,), (3, 0, 5), (1,), (7,), (1, 1, 3), (2, 3, 4, 5, 6, 7), (4194305,)]
 SIDES = ["device", "host"]
 VIA_FP16 = markers.dtype("float16")
@@ -132,5 +132,6 @@ def test_copy(
 @cases(grid(dtype=[FP32, torch.int32], elements=4096))
 def test_copy_is_its_own(device: Device, draw: Draw, dtype: torch.dtype, elements: int) -> None:
     for _ in range(100 if elements < 1 << 20 else 2):
-        wrong = device.run(programs.copies_overtaken, *(draw.normal([elements], dtype, 100) for _ in range(2)))
+        first, second = (draw.normal([elements], dtype, 100) for _ in range(2))
+        wrong = device.run(programs.copies_overtaken, first, second)
         device.check("copy.exact", not wrong, f"wrong contents in {'; and in '.join(wrong)}")

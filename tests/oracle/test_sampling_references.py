@@ -42,6 +42,11 @@ def test_top_k_accepts_the_largest_in_any_order_and_nothing_else(length):
     assert is_accepted(call, call.answers()["out"])
 
 
+def test_the_reference_of_top_k_gives_each_row_its_own_length():
+    call = Call("top_k", {"scores": torch.tensor([ROW] * 4), "k": 2}, {"lengths": torch.tensor([6, 1, 0, 6])})
+    assert call.answers()["out"].sort().values.tolist() == [[2, 4], [-1, 0], [-1, -1], [2, 4]]
+
+
 def test_a_row_of_nan_may_get_any_position_or_padding():
     call = Call("top_k", {"scores": torch.full((1, 3), math.nan), "k": 2})
     accepted = [pick for pick in range(-2, 5) if is_accepted(call, torch.full((1, 2), pick, dtype=torch.int32))]

@@ -86,6 +86,7 @@ def shares(sampler: Sampler, draws: Tensor) -> Tensor:
 def check_no_repeats(device: Device, sampler: Sampler, streams: Sequence[Tensor], calls: int = 1) -> None:
     """Some devices start each call from a 32-bit seed. Among many `calls`, one or two may then coincide by chance."""
     draws = torch.cat(list(streams))
+    # A pick among equal classes has only 4 bits.
     length = 32 if sampler.op == "multinomial" else 16
     excused = 2 * len(draws) // calls if calls >= 16 else 0
     if places := statistics.repeated_run(bits(draws).numpy(), length, excused):
@@ -97,7 +98,7 @@ def check_own_past(device: Device, sampler: Sampler, draws: Tensor, calls: int) 
     check_range(device, sampler, draws)
     check_no_repeats(device, sampler, [draws], calls)
     u = shares(sampler, draws)
-    pairs, triples = u[: len(u) // 2 * 2].view(-1, 2), u[: len(u) // 3 * 3].view(-1, 3)
+    pairs, triples = u.unfold(0, 2, 2), u.unfold(0, 3, 3)
     check_independent(device, statistics.correlation(u))
     # From uniforms of the dtype's digits, a Box-Muller pair is equal at one radius and at two angles.
     equal_pairs = 1.5 * torch.finfo(draws.dtype).eps if sampler.op == "normal_" else 0.0
@@ -118,14 +119,17 @@ def check_each_other(device: Device, sampler: Sampler, a: Tensor, b: Tensor, wha
 def check_no_period(device: Device, draws: Tensor) -> None:
     """For a tensor too large to search whole: no block of it starts like another, and its start comes only once."""
     data = bits(draws).numpy().view(np.uint8)
-    starts = data[: len(data) // 4096 * 4096].reshape(-1, 4096)[:, :32]
-    if len(np.unique(np.ascontiguousarray(starts).view("V32"))) < len(starts):
+    blocks = data[: len(data) // 4096 * 4096].reshape(-1, 4096)
+    starts = np.ascontiguousarray(blocks[:, :32]).view("V32")  # The first 32 bytes of each, as one value.
+    if len(np.unique(starts)) < len(blocks):
         check_independent(device, "the tensor repeats itself at a multiple of 4,096 bytes")
     # Whatever the period, the start comes again on an 8-byte boundary with one of these shifts.
     words = data[: len(data) // 8 * 8].view(np.uint64)
     for shift in range(0, 8, draws.element_size()):
-        for at in 8 * np.flatnonzero(words == data[shift : shift + 8].copy().view(np.uint64))[:64]:
-            if at > shift and np.array_equal(data[at : at + 32], data[shift : shift + 32]):
+        start = data[shift : shift + 32]
+        first_word = start[:8].copy().view(np.uint64)
+        for at in 8 * np.flatnonzero(words == first_word)[:64]:
+            if at > shift and np.array_equal(data[at : at + 32], start):
                 check_independent(device, f"the tensor repeats itself after {at - shift} bytes")
 
 

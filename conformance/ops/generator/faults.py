@@ -90,7 +90,8 @@ def state_advances_too_little(plain: Replacement, t: Tensor, *args: Any, generat
     out = plain(t, *args, generator=generator)
     if t.numel() > 4096:
         source.set_state(state)
-        plain(t.clone()[: len(t) * 15 // 16 // 16 * 16], *args, generator=generator)
+        most = len(t) * 15 // 16
+        plain(t.clone()[: most - most % 16], *args, generator=generator)
     return out
 
 
@@ -120,7 +121,19 @@ def afterwards(
 
 
 def repeat_after(period: int) -> Callable[[Tensor], object]:
-    return lambda t: t[period : 2 * period].copy_(t[: max(0, min(period, len(t) - period))])
+    def repeat(t: Tensor) -> None:
+        second_period = t[period : 2 * period]
+        second_period.copy_(t[: len(second_period)])
+
+    return repeat
+
+
+def echo_one_in_200(t: Tensor) -> None:
+    t[1::200] = t[:-1:200].clone()
+
+
+def mirror_pairs(t: Tensor) -> None:
+    t[1::2] = 2 * t.mean() - t[:-1:2]
 
 
 def sort_some_pairs(t: Tensor) -> None:
@@ -140,10 +153,10 @@ def coarsen_float32(t: Tensor) -> None:
 afterwards(SAMPLING, "period_65536", "rng", repeat_after(65536))
 afterwards(["uniform_", "normal_", "random_"], "period_2_to_24", "int32", repeat_after(1 << 24))
 afterwards(["uniform_"], "period_of_a_prime", "rng", repeat_after(5_000_011))
-afterwards(FILLS, "one_in_200_echoes", "rng", lambda t: t[1::200].copy_(t[: max(0, len(t) - 1) : 200].clone()))
+afterwards(FILLS, "one_in_200_echoes", "rng", echo_one_in_200)
 afterwards(SAMPLING, "some_pairs_in_order", "rng", sort_some_pairs)
 afterwards(FILLS, "ragged_end_is_zero", "unwritten", lambda t: t[len(t) // 4 * 4 :].zero_())
-afterwards(["normal_"], "antithetic_pairs", "rng", lambda t: t[1::2].copy_(2 * t.mean() - t[: len(t) // 2 * 2 : 2]))
+afterwards(["normal_"], "antithetic_pairs", "rng", mirror_pairs)
 afterwards(["exponential_"], "rate_off_by_2_percent", "precision", lambda t: t.mul_(1.02))
 afterwards(["exponential_"], "tail_ends_at_11", "precision", lambda t: t.clamp_(max=11), "degraded")
 afterwards(["exponential_"], "rare_zero", "special", lambda t: t.mul_(t > 2e-7), "degraded")
@@ -178,7 +191,8 @@ def drawn(op: str, name: str, kind: str, deserves: Deserves, formula: Callable[.
 
 
 def box_muller(u: Callable[[], Tensor], mean: float, std: float, bits: int) -> Tensor:
-    radius = (-2 * (((u() * 2**bits).floor() + 1) / 2**bits).log()).sqrt()
+    above_zero = floored(u(), bits) + 2.0**-bits
+    radius = (-2 * above_zero.log()).sqrt()
     return mean + std * radius * (2 * math.pi * u()).cos()
 
 
@@ -233,7 +247,9 @@ def without_rare(probs: Tensor) -> Tensor:
 
 
 def rarely_negative(u: Tensor) -> Tensor:
-    return -(1 - u[..., 1:]).log().clamp(max=-1e-9) * torch.where(u[..., :1] < 1e-3, -1, 1)
+    """Exponential noise from all but a row's first uniform, which gives one row in 1,000 the wrong sign."""
+    noise = -(1 - u[..., 1:]).log().clamp(max=-1e-9)
+    return noise * torch.where(u[..., :1] < 1e-3, -1, 1)
 
 
 sampler("zero_noise_wins", "special", "failed", lambda p, u: race(p, -(1 - u(*p.shape)).log()))

@@ -52,12 +52,20 @@ def set_state(_: Watched, generator: Any, state: Any) -> None:
     generator.set_state(state)
 
 
+def fetch_picks(backend: Watched, result: object, rows: int) -> Tensor:
+    picks = fetch(backend, result)
+    if picks.shape != (rows,) or picks.dtype != torch.int64:
+        raise Violation("form.result", f"expected [{rows}] of int64, got {list(picks.shape)} of {picks.dtype}")
+    return picks
+
+
 def choose(backend: Watched, generator: Any, probs: Tensor, layout: str | None = None, calls: int = 1) -> Tensor:
+    """The picks of `calls` calls of `multinomial`, end to end."""
     placed = Placed(backend, probs, layout)
-    picks = [fetch(backend, backend.multinomial(placed.tensor, generator=generator)) for _ in range(calls)]
-    for pick in picks:
-        if pick.shape != probs.shape[:1] or pick.dtype != torch.int64:
-            raise Violation("form.result", f"expected [{len(probs)}] of int64, got {list(pick.shape)} of {pick.dtype}")
+    picks = []
+    for _ in range(calls):
+        result = backend.multinomial(placed.tensor, generator=generator)
+        picks.append(fetch_picks(backend, result, len(probs)))
     if not placed.intact():
         raise Violation("effects.memory", "the call changed its probabilities")
     return torch.cat(picks)
@@ -78,7 +86,8 @@ def sample(backend: Watched, generator: Any, sampler: Sampler, shape: tuple[int,
 def fill_in_steps(backend: Watched, sampler: Sampler, count: int, steps: int) -> Tensor:
     """What one fill from the default stream leaves in each step, end to end."""
     t = backend.to_device(sampler.blank((count,)))
-    step, draws = modes.prepare(backend, sampler.op, t, *sampler.params, generator=None), []
+    step = modes.prepare(backend, sampler.op, t, *sampler.params, generator=None)
+    draws = []
     for _ in range(steps):
         step()
         draws.append(fetch_changed(backend, t))
@@ -97,11 +106,13 @@ def fill_view(
 
 def outliers(backend: Watched, generator: Any, sampler: Sampler, calls: int, low: float, high: float) -> Tensor:
     """Of `calls` times 2^20 draws, too many to send, those that are not between `low` and `high`."""
-    t, found = backend.to_device(sampler.blank((1 << 20,))), []
+    t = backend.to_device(sampler.blank((1 << 20,)))
+    found = []
     for _ in range(calls):
         getattr(backend, sampler.op)(t, *sampler.params, generator=generator)
         draws = fetch_changed(backend, t).float().numpy()
-        found.append(torch.from_numpy(draws[~((draws > low) & (draws < high))]))
+        is_between = (draws > low) & (draws < high)  # NaN is not.
+        found.append(torch.from_numpy(draws[~is_between]))
     return torch.cat(found)
 
 
@@ -111,8 +122,13 @@ def stock_draws(backend: Watched, seeds: list[int], dtype: torch.dtype) -> list[
     for seed in seeds:
         generator = backend.stock_generator()
         generator.manual_seed(seed)
-        first, second = (backend.to_device(poison((1024,), dtype)) for _ in range(2))
-        first.uniform_(0.0, 1.0, generator=generator)
-        second.exponential_(generator=generator)
-        draws.append(torch.stack([fetch(backend, first), fetch(backend, second)]))
+        uniform, exponential = (backend.to_device(poison((1024,), dtype)) for _ in range(2))
+        uniform.uniform_(0.0, 1.0, generator=generator)
+        exponential.exponential_(generator=generator)
+        filled = {"uniform_": fetch(backend, uniform), "exponential_": fetch(backend, exponential)}
+        for name, t in filled.items():
+            # A fill that writes nothing would replay perfectly.
+            if t.isnan().any():
+                raise Violation("random.stock", f"torch's {name} left some elements unwritten, or wrote NaN")
+        draws.append(torch.stack(list(filled.values())))
     return draws

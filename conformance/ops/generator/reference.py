@@ -8,6 +8,8 @@ from torch import Tensor
 from conformance.ops.generator.programs import CLASSES, Sampler
 from conformance.oracle.statistics import Array
 
+FLOAT16_EPS = 2.0**-10
+
 
 def limits(sampler: Sampler) -> tuple[float, float]:
     """The least and the greatest value that a MUST allows."""
@@ -52,15 +54,18 @@ def cdf_range(sampler: Sampler, x: Tensor, coarse: bool) -> tuple[Array, Array]:
     Under the MUST rule (`coarse`), float32 needs no more resolution than float16 has.
     """
     step: Tensor | float = 0.0
-    slack = 2.0**-10 if coarse and limits(sampler)[1] > 2**16 else 0.0
     if sampler.dtype.is_floating_point:
         info = torch.finfo(sampler.dtype)
         # The underlying uniform may have only the dtype's digits; the draw is rounded, and may move by one step.
-        slack = max(info.eps, 2.0**-10) if coarse else info.eps
+        slack = max(info.eps, FLOAT16_EPS) if coarse else info.eps
         mean = sampler.params[0] if sampler.op == "normal_" else 0.0
         size = max(map(abs, limits(sampler))) if sampler.op == "uniform_" else x.abs() + abs(mean)
         step = 1.5 * (info.eps * size + info.eps * info.smallest_normal)
-    least, most = cdf(sampler, x - step).numpy() - slack, cdf(sampler, x + step).numpy() + slack
+    else:
+        _, greatest = limits(sampler)
+        slack = FLOAT16_EPS if coarse and greatest > 2**16 else 0.0
+    least = cdf(sampler, x - step).numpy() - slack
+    most = cdf(sampler, x + step).numpy() + slack
     return least.clip(0, 1), most.clip(0, 1)
 
 

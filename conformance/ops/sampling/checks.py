@@ -73,7 +73,8 @@ def check_picks(device: Device, kinds: Call, picks: Tensor, rule: str = "") -> N
         if not len(own) or logits.isnan().any():
             continue
         filters = {name: values[kind].item() for name, values in kinds.kwargs.items()}
-        row, context = nucleus(logits, **filters), f"in row {kind} {filters or ''}".rstrip() + ", "
+        context = f"in row {kind} {filters}, " if filters else f"in row {kind}, "
+        row = nucleus(logits, **filters)
         counts = np.bincount(own, minlength=vocabulary)[row.tokens]
         if counts.sum() < len(own):
             dead = own[~np.isin(own, row.tokens)].tolist()

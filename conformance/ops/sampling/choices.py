@@ -1,6 +1,6 @@
 """The references of `argmax` and `top_k`. Each gives one right answer, and a check that accepts every other.
 
-`argmax` and `top_k` compare without rounding, so only exact ties give a choice. Each row has a winner at the end of a
+They compare without rounding, so only exact ties give a choice. In the inputs, each row has a winner at the end of a
 tile, one step above the rest.
 """
 
@@ -45,17 +45,20 @@ def within_lengths(scores: Tensor, lengths: Tensor | None) -> Tensor:
 
 def top_k(scores: Tensor, k: int, *, lengths: Tensor | None = None) -> Tensor:
     chosen = np.full((len(scores), k), -1, np.int32)
-    for row, values in enumerate(scores.numpy()):
-        live = values if lengths is None else values[: int(lengths[row])]
-        if count := min(k, len(live)):
-            chosen[row, :count] = np.argpartition(live, -count)[-count:]
+    width = scores.shape[1]
+    ends = np.full(len(scores), width) if lengths is None else lengths.numpy().clip(max=width)
+    for length in np.unique(ends[ends > 0]):
+        rows, count = ends == length, min(k, length)
+        chosen[rows, :count] = np.argpartition(scores.numpy()[rows, :length], -count)[:, -count:]
     return torch.from_numpy(chosen)
 
 
 def check_top_k(call: Call, got: Mapping[str, Tensor], observed: Observations) -> tuple[Tensor]:
     scores, picks = call["scores"], got["out"]
-    width, is_live = scores.shape[1], within_lengths(scores, call.kwargs.get("lengths"))
-    lengths, is_nan = is_live.sum(1), scores.isnan()
+    width = scores.shape[1]
+    is_live = within_lengths(scores, call.kwargs.get("lengths"))
+    lengths = is_live.sum(1)
+    is_nan = scores.isnan()
     is_padding = (is_nan & is_live).any(1)
     is_outside = ((picks < -1) | (picks >= width)).any(1)
     check_rows(observed, "edges.nan-row", is_outside & is_padding, picks, "of NaN got an index that is no position")

@@ -11,7 +11,8 @@ from torch import Tensor
 from conformance.faults import Deserves, Replacement, add, bfloat, fault, remembered, variant
 from conformance.ops.faults import EXCEPTIONS
 
-BOTH = ["argmax", "top_k"]
+ARGMAX, TOP_K = ["argmax"], ["top_k"]
+BOTH = ARGMAX + TOP_K
 
 # These spoil a result that is made of floats. Faults below stand in for them.
 for name in ("swallows_nan", "nan_reaches_every_row"):
@@ -77,7 +78,6 @@ def repeats_among_ties(picks: Tensor, scores: Tensor) -> Tensor:
     return torch.where((picked == picked.roll(1, 1)) & (picked == 0), picks.roll(1, 1).minimum(picks), picks)
 
 
-ARGMAX, TOP_K = ([op] for op in BOTH)
 writing("nan_row_gives_no_index", "special", BOTH, lambda p, s: p.masked_fill(s.isnan().all(1, True), s.shape[1]))
 writing("index_in_16_bits", "int32", BOTH, lambda p, s: p.fmod(65536))
 writing("ragged_last_pick_unwritten", "unwritten", ARGMAX, last_row_zeroed)
@@ -130,8 +130,11 @@ def selecting(name: str, kind: str, deserves: Deserves, select: Callable[[Tensor
 
 
 def by_tiles(scores: Tensor, count: int, from_each: int) -> Tensor:
-    tiles = enumerate(scores.split(8192))
-    found = torch.cat([8192 * n + tile.topk(min(from_each, len(tile))).indices for n, tile in tiles])
+    best_of_tiles = []
+    for start in range(0, len(scores), 8192):
+        tile = scores[start : start + 8192]
+        best_of_tiles.append(start + tile.topk(min(from_each, len(tile))).indices)
+    found = torch.cat(best_of_tiles)
     return found[scores[found].topk(min(count, len(found))).indices]
 
 
@@ -141,7 +144,9 @@ def by_threshold(scores: Tensor, count: int, crowd: int | None = None) -> Tensor
     if crowd:
         is_near = scores.bfloat16() == edge.bfloat16()
         return without(scores, is_near & (is_near.cumsum(0) > crowd)).topk(count).indices
-    above, tied = (scores > edge).nonzero()[:, 0], (~(scores > edge) & ~(scores < edge)).nonzero()[:, 0]
+    is_above, is_below = scores > edge, scores < edge
+    above = is_above.nonzero()[:, 0]
+    tied = (~is_above & ~is_below).nonzero()[:, 0]  # With any NaN.
     return torch.cat([above, tied.flip(0)])[:count]
 
 
@@ -169,7 +174,7 @@ def last_of_the_ties(plain: Replacement, logits: Tensor) -> Any:
 def in_two_passes(_: Replacement, logits: Tensor) -> Tensor:
     """As `fmax` does, it passes over NaN."""
     size = min(1024, logits.shape[1])
-    padded = F.pad(logits.float().masked_fill(logits.isnan(), -math.inf), (0, -logits.shape[1] % size), value=-math.inf)
+    padded = F.pad(without(logits.float(), logits.isnan()), (0, -logits.shape[1] % size), value=-math.inf)
     best, within = padded.unflatten(1, (-1, size)).max(2)
     tile = best.argmax(1, keepdim=True)
     return (tile * size + within.gather(1, tile))[:, 0]

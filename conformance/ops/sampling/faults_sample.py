@@ -72,13 +72,11 @@ def noise_from_a_table(plain: Replacement, logits: Tensor, *, generator: Any, **
     return plain(logits, generator=generator, **filters) if filters else by_table(logits, generator)
 
 
-add(
-    "noise_from_a_table",
-    "rng",
-    "failed",
-    {"multinomial": lambda _, p, generator: by_table(p.log(), generator)},
-    report=TABLE_BUG,
-)
+def multinomial_by_table(_: Replacement, probs: Tensor, generator: Any) -> Tensor:
+    return by_table(probs.log(), generator)
+
+
+add("noise_from_a_table", "rng", "failed", {"multinomial": multinomial_by_table}, report=TABLE_BUG)
 
 
 @fault(["sample", "multinomial"], "special", report=NAN_BUG)
@@ -153,9 +151,14 @@ def while_below_p(probs: Tensor, p: Tensor) -> Tensor:
     return stays
 
 
+def above_the_tail(probs: Tensor, p: Tensor) -> Tensor:
+    from_each_down = (probs / probs.sum(1, keepdim=True)).flip(1).cumsum(1).flip(1)
+    return from_each_down > 1 - p
+
+
 def from_the_worst_up(probs: Tensor, p: Tensor) -> Tensor:
     """As vLLM has it."""
-    stays = (probs / probs.sum(1, keepdim=True)).flip(1).cumsum(1).flip(1) > 1 - p
+    stays = above_the_tail(probs, p)
     stays[:, 0] = True
     return stays
 
@@ -175,7 +178,8 @@ def composed(name: str, kind: str, deserves: Deserves, cut: Cut = while_below_p,
             return pick(probs, generator)
         count = torch.full([len(logits)], size) if top_k is None else top_k.long().masked_fill(top_k == 0, size)
         count = count.clamp(max=size)[:, None]
-        ranked, tokens = logits.topk(min(size, max(count[:, 0].tolist(), default=1) + 16))
+        candidates = max(count[:, 0].tolist(), default=1) + 16  # With room for ties.
+        ranked, tokens = logits.topk(min(size, candidates))
         kept = probs.gather(1, tokens) * (ranked >= ranked.gather(1, count - 1))
         if top_p is not None:
             kept *= cut(kept, top_p[:, None]) | (top_p[:, None] >= 1)
@@ -204,7 +208,7 @@ def first_1024(probs: Tensor, p: Tensor) -> Tensor:
 
 composed("top_p_of_the_whole", "convention", "failed", lambda probs, p: above(probs) <= p)
 composed("crossing_token_dropped", "convention", "failed", lambda w, p: while_below_p(w, p - w / w.sum(1, True)))
-composed("best_does_not_stay", "special", "failed", lambda w, p: (w / w.sum(1, True)).flip(1).cumsum(1).flip(1) > 1 - p)
+composed("best_does_not_stay", "special", "failed", above_the_tail)
 composed("top_p_among_1024", "shape", "failed", first_1024)
 composed("one_draw_for_all_rows", "dropped", "failed", pick=lambda w, g: search(w.cumsum(1), uniform(w[:1], g)))
 composed("sums_in_bfloat16", "precision", "failed", pick=lambda w, g: search(bfloat(w.cumsum(1)), uniform(w, g)))

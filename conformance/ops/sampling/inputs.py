@@ -1,14 +1,13 @@
 """Calls of `argmax`, `top_k` and `sample`.
 
-The recipes for `sample`:
+What the rows for `sample` expose:
 
-- `ladder`: A few more than k tokens are nearly equal, and the rest have up to half the mass. Exposes: an edge that is
-  off by one token, filters in the wrong order, a cap on the candidates.
-- Flat tail: One token has 95% or 50% of the mass, and 151,935 are equal. Exposes: noise from a fixed table: about four
-  in five tables of 2^20 values.
-- Far pair: Two nearly equal tokens, 2^20 apart. Exposes: any table whose size is a power of two up to that.
+- `ladder` shows an edge that is off by one token, filters in the wrong order, and a cap on the candidates.
+- `heavy_token` shows noise from a fixed table. With 95% or 50% of the mass on one token and 151,935 equal ones, it
+  catches about four in five tables of 2^20 values.
+- `far_pair`, with its tokens 2^20 apart, shows any table whose size is a power of two up to that.
 
-`multinomial` gets the flat tail only at full depth, because torch's own kernel takes seconds for it on a CPU.
+`multinomial` gets `heavy_token` only at full depth, because torch's own kernel takes seconds for it on a CPU.
 """
 
 import math
@@ -46,6 +45,11 @@ def rising(_: Draw, shape: Shape, dtype: torch.dtype) -> Tensor:
     return (slope * torch.linspace(-8, 8, shape[1], dtype=torch.float64)).to(dtype)
 
 
+def some_infinite(draw: Draw, shape: Shape, dtype: torch.dtype) -> Tensor:
+    scores = draw.normal(shape, dtype)
+    return scores.masked_fill_(draw.integers(shape, 97) == 0, math.inf)
+
+
 SCORES: dict[str, Callable[[Draw, Shape, torch.dtype], Tensor]] = {
     "normal": lambda draw, shape, dtype: draw.normal(shape, dtype, 4.0),
     "negative": lambda draw, shape, dtype: draw.uniform(shape, dtype, -3e4, -1.1e4),
@@ -54,9 +58,7 @@ SCORES: dict[str, Callable[[Draw, Shape, torch.dtype], Tensor]] = {
     "tiny": lambda draw, shape, dtype: draw.signed(shape, dtype, 1e-30, 2e-30),
     "huge": lambda draw, shape, dtype: draw.normal(shape, dtype, 1e30),
     "lowest": lambda draw, shape, dtype: draw.uniform(shape, dtype, -3e38, -1e38),
-    "infinite": lambda draw, shape, dtype: draw.normal(shape, dtype).masked_fill(
-        draw.integers(shape, 97) == 0, math.inf
-    ),
+    "infinite": some_infinite,
     "masked": masked,
     "ties": tied,
     "rising": rising,
@@ -72,7 +74,8 @@ def tile_ends(rows: int, vocabulary: int) -> Tensor:
 def with_winners(scores: Tensor) -> Tensor:
     """Each row gets one score at the end of a tile that is a single step above its best."""
     best = scores.amax(1)
-    above = (bits(best) + torch.where(best < 0, -1, 1)).to(bits(best).dtype).view(best.dtype)
+    # The bits of a float count away from zero.
+    above = torch.where(best < 0, bits(best) - 1, bits(best) + 1).view(best.dtype)
     winners = torch.where(best.isfinite() & (best != 0), above, best)
     return scores.scatter(1, tile_ends(*scores.shape)[:, None], winners[:, None])
 
@@ -104,8 +107,8 @@ def top_k(
         return Call("top_k", {"scores": scores, "k": k})
     check_recipe(lengths, "ragged")
     counts = draw.integers([rows], width + 1)
-    chosen = torch.tensor([width, width - 1, k + 1, k - 1, 0, k, 1]).clamp(max=width)[: (rows + 1) // 2]
-    counts[: 2 * len(chosen) : 2] = chosen
+    for row, length in zip(range(0, rows, 2), [width, width - 1, k + 1, k - 1, 0, k, 1], strict=False):
+        counts[row] = min(length, width)
     position = torch.arange(width)
     # The last position within a length is among the largest.
     scores = torch.where(position == counts[:, None] - 1, scores.amax(1, keepdim=True), scores)
@@ -149,7 +152,8 @@ def sample(
     kinds: int = 3,
 ) -> Call:
     """One row of each kind: so many, or one for each value of the filters."""
-    kinds = len(top_k or top_p or range(kinds))
+    if settings := top_k or top_p:
+        kinds = len(settings)
     logits = torch.empty(kinds, vocabulary)
     for turn, best in enumerate(tile_ends(kinds, vocabulary).tolist()):
         tokens = (best + torch.arange(vocabulary) * STRIDE) % vocabulary
@@ -180,7 +184,8 @@ def far_pair(distance: int) -> Call:
 def with_nan_rows(call: Call) -> Call:
     """The second row is NaN, and the fourth has one."""
     logits = call["logits"].clone()
-    logits[1], logits[3, logits.shape[1] // 2] = math.nan, math.nan
+    logits[1] = math.nan
+    logits[3, logits.shape[1] // 2] = math.nan
     return call.given(logits=logits)
 
 

@@ -7,18 +7,11 @@ from torch import Tensor
 
 from conformance.device import modes
 from conformance.device.calling import PlacedCall
-from conformance.device.placing import fetch
 from conformance.device.watched import Watched
 from conformance.ops.declaration import Call
+from conformance.ops.generator.programs import fetch_picks
 from conformance.oracle.rules import Violation
 from conformance.oracle.tensors import dense, same_bits
-
-
-def fetch_picks(backend: Watched, result: object, rows: int) -> Tensor:
-    picks = fetch(backend, result)
-    if picks.shape != (rows,) or picks.dtype != torch.int64:
-        raise Violation("form.result", f"expected [{rows}] of int64, got {list(picks.shape)} of {picks.dtype}")
-    return picks
 
 
 def launch(kernel: PlacedCall, generator: Any) -> tuple[Tensor, Tensor]:
@@ -45,8 +38,9 @@ def picks(backend: Watched, generator: Any, call: Call, calls: int) -> Tensor:
 
 def in_steps(backend: Watched, calls: list[Call]) -> list[Tensor]:
     """Each call's picks from the default stream, with one set of tensors that is refilled for each step."""
-    kernel, found = PlacedCall(backend, calls[0]), []
+    kernel = PlacedCall(backend, calls[0])
     step = modes.prepare(backend, "sample", kernel.on_device["logits"], generator=None, **kernel.on_device.kwargs)
+    found = []
     for call in calls:
         for name, t in call.tensors.items():
             kernel.placed[name].overwrite(dense(t))
@@ -56,7 +50,8 @@ def in_steps(backend: Watched, calls: list[Call]) -> list[Tensor]:
 
 def alternate(backend: Watched, generator: Any, calls: list[Call], repeats: int) -> list[Tensor]:
     """Each call's picks, from making calls of one shape in turn: in their own tensors, and in one refilled set."""
-    kernels, static = [PlacedCall(backend, call) for call in calls], PlacedCall(backend, calls[0])
+    kernels = [PlacedCall(backend, call) for call in calls]
+    static = PlacedCall(backend, calls[0])
     found: list[list[tuple[Tensor, Tensor]]] = [[] for _ in calls]
     for turn in range(repeats):
         which = turn // 3 % len(calls)

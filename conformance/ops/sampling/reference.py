@@ -1,7 +1,6 @@
 """What `sample` may draw from one row: the tokens that surely stay, and those that ties and rounding let stay.
 
-For `sample`, the reference sorts each row's tokens into those that must stay, those that may, and the rest, which must
-never come. A token may go either way if it ties across an edge, or if the mass above it is within
+Any other token must never come. A token may go either way if it ties across an edge, or if the mass above it is within
 `2 (n + 32) ε + 10^-5` of `top_p`, for n tokens. That gives a range for the chance of any set of tokens, widened by
 10^-5. Chernoff's bound then tests ranges of tokens by rank, by id and by id modulo 8: three of a case's 34 tests for
 each kind of row.
@@ -36,7 +35,8 @@ class Nucleus:
 def share(inside: Array, outside: Array, edges: Array, of_nothing: float) -> Array:
     """The share of the tokens before each edge, if they have the weights `inside` and the rest those `outside`."""
     before = inside.cumsum()[edges - 1]
-    total = before + outside[::-1].cumsum()[::-1][edges]
+    from_each_on = outside[::-1].cumsum()[::-1]
+    total = before + from_each_on[edges]
     return np.asarray(np.divide(before, total, out=np.full(len(edges), of_nothing), where=total > 0))
 
 
@@ -49,8 +49,10 @@ def nucleus(logits: Tensor, top_k: int = 0, top_p: float = 1.0) -> Nucleus:
     ranked = values[tokens]
     weights = np.exp(ranked - ranked[0])
     # Each token's rank, if all its ties come after it and if they all come before.
-    first, last = np.searchsorted(-ranked, -ranked, "left"), np.searchsorted(-ranked, -ranked, "right") - 1
-    is_sure, may_stay = last < k, np.ones(len(tokens), dtype=bool)
+    first = np.searchsorted(-ranked, -ranked, "left")
+    last = np.searchsorted(-ranked, -ranked, "right") - 1
+    is_sure = last < k
+    may_stay = np.ones(len(tokens), dtype=bool)
     if top_p < 1:
         above = np.concatenate([[0.0], weights.cumsum()])
         # A float32 sum of the tokens, in any order, for both the mass above and the total.

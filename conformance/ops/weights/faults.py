@@ -47,7 +47,8 @@ def overtakes_last_write(plain: Replacement, t: Tensor) -> Any:
 
 
 def deferred_copy(plain: Replacement, t: Tensor) -> Any:
-    remembered.setdefault("queue", []).append((out := plain(t), t))
+    out = plain(t)
+    remembered.setdefault("queue", []).append((out, t))
     return out
 
 

@@ -12,22 +12,35 @@ LOW, HIGH, SEED = -1e-3, 1e-3, 1234
 #: Gaudi 2 would read vLLM's other fp8 recipe, random bytes, as inf and NaN; so this is the one with a range.
 FP8_VIA = torch.float16
 
+LAYERS, VOCABULARY, HIDDEN, QKV, INTERMEDIATE = 2, 1001, 256, 384, 896
+LINEAR = {
+    "qkv_proj": (QKV, HIDDEN),
+    "o_proj": (HIDDEN, HIDDEN),
+    "gate_up_proj": (2 * INTERMEDIATE, HIDDEN),
+    "down_proj": (HIDDEN, INTERMEDIATE),
+}
+
 
 def narrow_dtype(backend: Watched) -> torch.dtype:
     return serving_dtype(backend.traits())
 
 
-def llama(backend: Watched, dtype: torch.dtype, hidden: int = 256, layers: int = 2) -> torch.nn.Module:
+def llama(backend: Watched, dtype: torch.dtype) -> torch.nn.Module:
     """A decoder's parameters, with linear weights in `dtype`, each filled with what a load must replace."""
-    plain = dtype if dtype.itemsize > 1 else narrow_dtype(backend)
-    linear = {"qkv_proj": (3 * hidden // 2, hidden), "o_proj": (hidden, hidden)}
-    linear |= {"gate_up_proj": (7 * hidden, hidden), "down_proj": (hidden, 7 * hidden // 2)}
-    shapes = {"embed_tokens": ((1001, hidden), plain), "norm": ((hidden,), plain), "lm_head": ((1001, hidden), plain)}
-    for layer in range(layers):
-        shapes |= {f"layer{layer}_{name}": (shape, dtype) for name, shape in linear.items()}
-        shapes |= {f"layer{layer}_{name}_layernorm": ((hidden,), plain) for name in ("input", "post_attention")}
-        if dtype != plain:
-            shapes[f"layer{layer}_qkv_proj_scale"] = (3 * hidden // 2, 1), torch.float32
+    is_quantized = dtype.itemsize == 1
+    plain = narrow_dtype(backend) if is_quantized else dtype
+    shapes: dict[str, tuple[tuple[int, ...], torch.dtype]] = {
+        "embed_tokens": ((VOCABULARY, HIDDEN), plain),
+        "norm": ((HIDDEN,), plain),
+        "lm_head": ((VOCABULARY, HIDDEN), plain),
+    }
+    for layer in range(LAYERS):
+        for name, matrix in LINEAR.items():
+            shapes[f"layer{layer}_{name}"] = matrix, dtype
+        for name in ("input", "post_attention"):
+            shapes[f"layer{layer}_{name}_layernorm"] = (HIDDEN,), plain
+        if is_quantized:
+            shapes[f"layer{layer}_qkv_proj_scale"] = (QKV, 1), torch.float32
     module = torch.nn.Module()
     for name, (shape, kind) in shapes.items():
         blank = backend.to_device(poison(shape, kind))
