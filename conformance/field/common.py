@@ -1,5 +1,6 @@
 """The trackers, and the ways in which a reported kernel goes wrong."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -72,7 +73,7 @@ def as_contiguous(t: Tensor) -> Tensor:
 
 def first_index_past(limit: int, stride: int) -> int:
     """The first index whose product with this stride reaches the limit."""
-    return -(-limit // max(stride, 1))
+    return math.ceil(limit / max(stride, 1))
 
 
 @dataclass(frozen=True)
@@ -115,8 +116,12 @@ def rows_reading(
     """The query rows of the sequences that hold this block or a later one."""
     if block >= len(cache):
         return []
-    size = cache.shape[1]
-    return rows_where(block_table, seq_lens, options, lambda r: r.table[: -(-r.length // size)].max() >= block)
+
+    def holds_one(request: Request) -> bool:
+        in_use = math.ceil(request.length / cache.shape[1])
+        return bool(request.table[:in_use].max() >= block)
+
+    return rows_where(block_table, seq_lens, options, holds_one)
 
 
 def most_queries(options: dict[str, Any]) -> int:

@@ -27,7 +27,7 @@ from conformance.field.common import (
     rows_where,
 )
 
-latent_fault = partial(fault, "latent_attention", area="latent")
+latent_fault = partial(fault, "latent_attention")
 
 
 def is_sparse(options: dict[str, Any]) -> bool:
@@ -152,14 +152,14 @@ def sparse_queries_on_the_third_grid_axis(plain: Replacement, q: Tensor, *args: 
     return plain(q, *args, **options)
 
 
-@fault("index_scores", "int32", report=f"{AITER}/pull/4244", area="latent")
+@fault("index_scores", "int32", report=f"{AITER}/pull/4244")
 def score_rows_past_2_gib_unwritten(plain: Replacement, *args: Tensor, **options: Any) -> Any:
     """Stores past 2^31 bytes of the result are dropped: at a million positions, from row 512 on."""
     out = plain(*args, **options)
     return filled(out, slice(first_index_past(2**31, 4 * out.shape[1]), None), 0)
 
 
-@fault("index_scores", "int32", "raises", report=f"{VLLM}/pull/46222", area="latent")
+@fault("index_scores", "int32", "raises", report=f"{VLLM}/pull/46222")
 def indexer_block_offset_goes_negative(
     plain: Replacement, q: Tensor, weights: Tensor, cache: Tensor, table: Tensor, lens: Tensor, **options: Any
 ) -> Any:

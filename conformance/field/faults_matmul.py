@@ -1,7 +1,6 @@
 """Reported faults of products and quantizers."""
 
 import math
-from functools import partial
 from typing import Any
 
 import torch
@@ -27,8 +26,6 @@ from conformance.field.common import (
     with_strides,
 )
 
-matmul_fault = partial(fault, area="matmul")
-
 
 def tokens(x: Tensor) -> int:
     return math.prod(x.shape[:-1])
@@ -45,7 +42,7 @@ def with_nan_codes(out: tuple[Tensor, Tensor], where: Tensor) -> tuple[Tensor, T
     return codes.float().masked_fill(where, math.nan).to(codes.dtype), scales
 
 
-@matmul_fault(["linear", "scaled_matmul"], "layout", report=f"{VLLM}/pull/32831")
+@fault(["linear", "scaled_matmul"], "layout", report=f"{VLLM}/pull/32831")
 def skinny_kernel_takes_no_strides(plain: Replacement, x: Tensor, *args: Tensor, **options: Any) -> Any:
     """The kernel for a few tokens reads its activations as contiguous.
 
@@ -54,33 +51,34 @@ def skinny_kernel_takes_no_strides(plain: Replacement, x: Tensor, *args: Tensor,
     return plain(as_contiguous(x) if tokens(x) <= 4 else x, *args, **options)
 
 
-@matmul_fault("linear", "layout", report=f"{PYTORCH}/pull/162779")
+@fault("linear", "layout", report=f"{PYTORCH}/pull/162779")
 def fast_path_takes_no_weight_strides(plain: Replacement, x: Tensor, weight: Tensor, **options: Any) -> Any:
     """A weight that is a strided view is read as if it were contiguous."""
     return plain(x, as_contiguous(weight), **options)
 
 
-@matmul_fault("linear", "int32", "raises", report=f"{AITER}/pull/467")
+@fault("linear", "int32", "raises", report=f"{AITER}/pull/467")
 def tile_offsets_overflow(plain: Replacement, x: Tensor, weight: Tensor, **options: Any) -> Any:
     """The product faults once an operand or the result reaches past 2^31 elements."""
     raise_if(max(last_offset(x), last_offset(weight), tokens(x) * len(weight) - 1) >= 2**31, ILLEGAL_ACCESS)
     return plain(x, weight, **options)
 
 
-@matmul_fault("linear", "precision", report=f"{PYTORCH}/issues/83863")
+@fault("linear", "precision", report=f"{PYTORCH}/issues/83863")
 def running_sum_kept_in_bfloat16(plain: Replacement, x: Tensor, weight: Tensor, **options: Any) -> Any:
     """A bfloat16 product rounds its sum after every term. For speed, only the first few results do so here."""
     out = plain(x, weight, **options)
     if x.dtype == torch.bfloat16 and out.numel():
-        terms = x[(0,) * (x.dim() - 1)] * weight[:8]
+        first_token = (0,) * (x.dim() - 1)
+        terms = x[first_token] * weight[:8]
         total = terms.new_zeros(len(terms))
         for term in terms.unbind(1):
             total += term
-        out[(0,) * (x.dim() - 1)][:8] = total
+        out[first_token][:8] = total
     return out
 
 
-@matmul_fault("linear", "shape", report=f"{PYTORCH}/issues/195163")
+@fault("linear", "shape", report=f"{PYTORCH}/issues/195163")
 def deep_product_runs_past_its_last_tile(plain: Replacement, x: Tensor, weight: Tensor, **options: Any) -> Any:
     """From a depth of 32,767, with 16 or more rows and columns, the last tile sums whatever follows the operands.
 
@@ -92,7 +90,7 @@ def deep_product_runs_past_its_last_tile(plain: Replacement, x: Tensor, weight: 
     return out
 
 
-@matmul_fault("linear", "shape", report=f"{ROCM_VLLM}/pull/28")
+@fault("linear", "shape", report=f"{ROCM_VLLM}/pull/28")
 def one_token_shuffles_in_a_partial_warp(plain: Replacement, x: Tensor, weight: Tensor, **options: Any) -> Any:
     """The float16 kernel for one token is wrong when its threads do not fill their last warp.
 
@@ -102,7 +100,7 @@ def one_token_shuffles_in_a_partial_warp(plain: Replacement, x: Tensor, weight: 
     return garbled(out) if x.dtype == torch.float16 and tokens(x) == 1 and depth % 8 == 0 and depth % 512 else out
 
 
-@matmul_fault("scaled_matmul", "layout", report=f"{AITER}/pull/2466")
+@fault("scaled_matmul", "layout", report=f"{AITER}/pull/2466")
 def block_product_assumes_unpadded_rows(
     plain: Replacement, a: Tensor, b: Tensor, *scales: Tensor, **options: Any
 ) -> Any:
@@ -112,7 +110,7 @@ def block_product_assumes_unpadded_rows(
     return plain(a, b, *scales, **options)
 
 
-@matmul_fault("scaled_matmul", "layout", report=f"{AITER}/pull/4406")
+@fault("scaled_matmul", "layout", report=f"{AITER}/pull/4406")
 def activation_block_scales_take_no_strides(
     plain: Replacement, a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, **options: Any
 ) -> Any:
@@ -120,7 +118,7 @@ def activation_block_scales_take_no_strides(
     return plain(a, b, as_contiguous(scale_a) if options.get("block") else scale_a, scale_b, **options)
 
 
-@matmul_fault("scaled_matmul", "convention", report=f"{SGLANG}/pull/25733")
+@fault("scaled_matmul", "convention", report=f"{SGLANG}/pull/25733")
 def scale_mantissa_leaks_into_the_exponent(
     plain: Replacement, a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, **options: Any
 ) -> Any:
@@ -131,7 +129,7 @@ def scale_mantissa_leaks_into_the_exponent(
     return out
 
 
-@matmul_fault("dequant_linear", "shape", report=f"{VLLM}/pull/13227")
+@fault("dequant_linear", "shape", report=f"{VLLM}/pull/13227")
 def int4_width_of_an_odd_number_of_64s(
     plain: Replacement, x: Tensor, codes: Tensor, *args: Tensor, **options: Any
 ) -> Any:
@@ -140,7 +138,7 @@ def int4_width_of_an_odd_number_of_64s(
     return garbled(out) if options["format"] == "int4" and len(codes) % 128 == 64 else out
 
 
-@matmul_fault("dequant_linear", "range", report=f"{VLLM}/pull/33972")
+@fault("dequant_linear", "range", report=f"{VLLM}/pull/33972")
 def global_scale_applied_after_float16(plain: Replacement, x: Tensor, *args: Tensor, **options: Any) -> Any:
     """An NVFP4 sum is rounded to float16 before its small global scale, and overflows though the result would fit."""
     out = plain(x, *args, **options)
@@ -150,7 +148,7 @@ def global_scale_applied_after_float16(plain: Replacement, x: Tensor, *args: Ten
     return torch.where(overflows, out * math.inf, out)
 
 
-@matmul_fault("quantize", "shape", report=f"{XPU}/pull/521")
+@fault("quantize", "shape", report=f"{XPU}/pull/521")
 def group_wider_than_a_subgroup(plain: Replacement, x: Tensor, dtype: torch.dtype, **options: Any) -> Any:
     """The largest magnitude is sought across 32 lanes of 16 bytes, so a wider group gets a wild scale."""
     codes, scales = plain(x, dtype, **options)
@@ -159,28 +157,28 @@ def group_wider_than_a_subgroup(plain: Replacement, x: Tensor, dtype: torch.dtyp
     return codes, scales
 
 
-@matmul_fault("quantize", "shape", "raises", report=f"{VLLM}/pull/45255")
+@fault("quantize", "shape", "raises", report=f"{VLLM}/pull/45255")
 def rows_on_the_second_grid_axis(plain: Replacement, x: Tensor, dtype: torch.dtype, **options: Any) -> Any:
     """Quantizing by groups fails to launch for more than 65,535 rows."""
     raise_if(options.get("group") and len(x) > GRID_LIMIT, BAD_LAUNCH)
     return plain(x, dtype, **options)
 
 
-@matmul_fault("quantize", "layout", "raises", report=f"{VLLM}/pull/19452")
+@fault("quantize", "layout", "raises", report=f"{VLLM}/pull/19452")
 def per_token_refuses_a_slice(plain: Replacement, x: Tensor, dtype: torch.dtype, **options: Any) -> Any:
     """Quantizing by tokens raises for rows cut from a wider projection."""
     raise_if(not options.get("group") and not x.is_contiguous(), "the input must be contiguous")
     return plain(x, dtype, **options)
 
 
-@matmul_fault("quantize", "shape", "raises", report=f"{SGLANG}/pull/8543")
+@fault("quantize", "shape", "raises", report=f"{SGLANG}/pull/8543")
 def per_token_needs_multiples_of_16(plain: Replacement, x: Tensor, dtype: torch.dtype, **options: Any) -> Any:
     """Quantizing by tokens to fp8 raises for a shard such as 1,368 channels."""
     raise_if(dtype.is_floating_point and not options.get("group") and x.shape[1] % 16, "the width must divide by 16")
     return plain(x, dtype, **options)
 
 
-@matmul_fault("quantize", "range", report=f"{FLASHINFER}/pull/2441")
+@fault("quantize", "range", report=f"{FLASHINFER}/pull/2441")
 def power_of_two_scale_underflows(plain: Replacement, x: Tensor, dtype: torch.dtype, **options: Any) -> Any:
     """Values that are tiny but not zero get a power-of-two scale that flushes to zero, and codes of NaN."""
     out = plain(x, dtype, **options)
@@ -190,7 +188,7 @@ def power_of_two_scale_underflows(plain: Replacement, x: Tensor, dtype: torch.dt
     return with_nan_codes(out, (largest > 0) & (largest <= 448 * 2.0**-127))
 
 
-@matmul_fault("quantize", "special", report=f"{AITER}/pull/4195")
+@fault("quantize", "special", report=f"{AITER}/pull/4195")
 def zero_group_has_no_floor(plain: Replacement, x: Tensor, dtype: torch.dtype, **options: Any) -> Any:
     """A group of zeros, as a padded token has, gets a power-of-two scale of zero and is divided by it."""
     out = plain(x, dtype, **options)
@@ -199,14 +197,14 @@ def zero_group_has_no_floor(plain: Replacement, x: Tensor, dtype: torch.dtype, *
     return with_nan_codes(out, largest_in_group(x, options.get("group")) == 0)
 
 
-@matmul_fault("quantize", "dropped", report=f"{AITER}/pull/3451")
+@fault("quantize", "dropped", report=f"{AITER}/pull/3451")
 def scale_not_raised_to_a_power_of_two(plain: Replacement, x: Tensor, dtype: torch.dtype, **options: Any) -> Any:
     """The request for power-of-two scales is ignored."""
     options.pop("power_of_two", None)
     return plain(x, dtype, **options)
 
 
-@matmul_fault("quantize", "int32", "raises", report=f"{FLASHINFER}/pull/3743")
+@fault("quantize", "int32", "raises", report=f"{FLASHINFER}/pull/3743")
 def group_offsets_overflow(plain: Replacement, x: Tensor, dtype: torch.dtype, **options: Any) -> Any:
     """Quantizing by groups uses a wrapped address for rows that start past 2^31 elements.
 

@@ -2,7 +2,7 @@
 
 import math
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,8 +22,18 @@ from conformance.field.common import (
     raise_if,
 )
 
-route_fault = partial(fault, "route", area="moe")
-experts_fault = partial(fault, "experts", area="moe")
+route_fault = partial(fault, "route")
+experts_fault = partial(fault, "experts")
+
+
+class Arguments(NamedTuple):
+    """Those that `experts` takes by position."""
+
+    x: Tensor
+    w_in: Tensor
+    w_out: Tensor
+    weights: Tensor
+    ids: Tensor
 
 
 def is_ungrouped_biased_sigmoid(options: dict[str, Any]) -> bool:
@@ -103,19 +113,21 @@ def softmax_router_overruns_past_1024_tokens(plain: Replacement, logits: Tensor,
 @experts_fault("special", "raises", report=f"{VLLM}/pull/39391")
 def repeated_expert_breaks_the_sort(plain: Replacement, *args: Tensor, **options: Any) -> Any:
     """A token that names one expert twice, as a router does for a NaN row, leaves a wild index in the sort."""
-    ids = args[4].sort(-1).values
-    raise_if(((ids.diff() == 0) & (ids[:, 1:] >= 0)).any(), ILLEGAL_ACCESS)
+    given = Arguments(*args)
+    ordered = given.ids.sort(-1).values
+    raise_if(((ordered.diff() == 0) & (ordered[:, 1:] >= 0)).any(), ILLEGAL_ACCESS)
     return plain(*args, **options)
 
 
 @experts_fault("shape", "raises", report=f"{VLLM}/pull/13693")
-def second_chunk_overruns_its_buffer(plain: Replacement, x: Tensor, *args: Tensor, **options: Any) -> Any:
+def second_chunk_overruns_its_buffer(plain: Replacement, *args: Tensor, **options: Any) -> Any:
     """Past 32,768 tokens, a shorter last chunk gets a buffer that was cut without regard to the experts per token.
 
     Guess: that only a shorter last chunk, with several experts a token, overruns.
     """
-    raise_if(len(x) > 32768 and len(x) % 32768 and args[3].shape[1] > 1, ILLEGAL_ACCESS)
-    return plain(x, *args, **options)
+    given = Arguments(*args)
+    raise_if(len(given.x) > 32768 and len(given.x) % 32768 and given.ids.shape[1] > 1, ILLEGAL_ACCESS)
+    return plain(*args, **options)
 
 
 @experts_fault("convention", report=f"{VLLM}/pull/46408")
@@ -132,8 +144,9 @@ def other_rank_borrows_a_row(plain: Replacement, *args: Tensor, **options: Any) 
 
     Guess: row 1 is NaN whenever some token is.
     """
-    out, x, ids = plain(*args, **options), args[0], args[4]
-    return filled(out, (ids < 0).any(-1), math.nan) if x.isnan().any() else out
+    given = Arguments(*args)
+    out = plain(*args, **options)
+    return filled(out, (given.ids < 0).any(-1), math.nan) if given.x.isnan().any() else out
 
 
 @experts_fault("convention", report=f"{XPU}/pull/66")
@@ -148,44 +161,48 @@ def router_weights_meet_the_wrong_experts(
 
 
 @experts_fault("special", report=f"{VLLM}/issues/47303")
-def mxfp4_scales_read_past_the_depth(plain: Replacement, x: Tensor, *args: Tensor, **options: Any) -> Any:
+def mxfp4_scales_read_past_the_depth(plain: Replacement, *args: Tensor, **options: Any) -> Any:
     """Where the depth is no multiple of the tile, as 2,880 is not, a stray byte is taken for the scale NaN.
 
     Guess: a tile is 128 deep, and the stray byte follows the last expert.
     """
-    out, w_out, ids = plain(x, *args, **options), args[1], args[3]
-    if options.get("format") == "mxfp4" and (x.shape[1] % 128 or w_out.shape[2] % 128):
-        filled(out, (ids == len(w_out) - 1).any(-1), math.nan)
+    given = Arguments(*args)
+    out = plain(*args, **options)
+    if options.get("format") == "mxfp4" and (given.x.shape[1] % 128 or given.w_out.shape[2] % 128):
+        filled(out, (given.ids == len(given.w_out) - 1).any(-1), math.nan)
     return out
 
 
 @experts_fault("range", report=f"{VLLM}/pull/34914")
-def dead_expert_scales_give_nan(plain: Replacement, x: Tensor, w_in: Tensor, *args: Tensor, **options: Any) -> Any:
+def dead_expert_scales_give_nan(plain: Replacement, *args: Tensor, **options: Any) -> Any:
     """A token that is routed to an fp8 expert with block scales near 10^-23 gets NaN, where it should get nothing.
 
     Guess: the trouble starts below 10^-20.
     """
-    out, ids = plain(x, w_in, *args, **options), args[2]
-    if has_block_scales(w_in, options):
+    given = Arguments(*args)
+    out = plain(*args, **options)
+    if has_block_scales(given.w_in, options):
         dead = (options["s_in"].flatten(1).amax(-1) < 1e-20).nonzero()
-        filled(out, torch.isin(ids, dead).any(-1), math.nan)
+        filled(out, torch.isin(given.ids, dead).any(-1), math.nan)
     return out
 
 
 @experts_fault("shape", "raises", report=f"{AITER}/pull/4482")
 def prefix_sum_ends_at_expert_512(plain: Replacement, *args: Tensor, **options: Any) -> Any:
     """One thread counts each expert in a block of 512, so a token for a later expert gets a wild row."""
-    raise_if((args[4] >= 512).any(), ILLEGAL_ACCESS)
+    given = Arguments(*args)
+    raise_if((given.ids >= 512).any(), ILLEGAL_ACCESS)
     return plain(*args, **options)
 
 
 @experts_fault("int32", report=f"{AITER}/pull/4343")
-def packed_experts_wrap_at_4_gib(plain: Replacement, x: Tensor, w_in: Tensor, *args: Tensor, **options: Any) -> Any:
+def packed_experts_wrap_at_4_gib(plain: Replacement, *args: Tensor, **options: Any) -> Any:
     """4-bit experts that start past 4 GiB of the packed first weight use the weights of earlier ones."""
-    out, ids = plain(x, w_in, *args, **options), args[2]
+    given = Arguments(*args)
+    out = plain(*args, **options)
     if options.get("format") == "mxfp4":
-        expert = first_index_past(2**32, w_in.shape[1] * w_in.shape[2] // 2)
-        garbled(out, (ids >= expert).any(-1))
+        expert = first_index_past(2**32, given.w_in.shape[1] * given.w_in.shape[2] // 2)
+        garbled(out, (given.ids >= expert).any(-1))
     return out
 
 
@@ -203,25 +220,28 @@ def one_token_sums_into_an_uncleared_buffer(
 
 
 @experts_fault("dtype", "raises", report=f"{AITER}/pull/4063")
-def channel_scales_strided_as_bytes(plain: Replacement, x: Tensor, w_in: Tensor, *args: Tensor, **options: Any) -> Any:
+def channel_scales_strided_as_bytes(plain: Replacement, *args: Tensor, **options: Any) -> Any:
     """fp8 scales per channel are viewed as bytes, which makes an expert's stride four times too long."""
-    per_channel = options.get("format") == "fp8" and not has_block_scales(w_in, options)
-    raise_if(per_channel and (4 * args[2] >= len(w_in)).any(), ILLEGAL_ACCESS)
-    return plain(x, w_in, *args, **options)
+    given = Arguments(*args)
+    per_channel = options.get("format") == "fp8" and not has_block_scales(given.w_in, options)
+    raise_if(per_channel and (4 * given.ids >= len(given.w_in)).any(), ILLEGAL_ACCESS)
+    return plain(*args, **options)
 
 
 @experts_fault("int32", "raises", report=f"{FLASHINFER}/pull/2642", depth="full")
-def activation_rows_overflow(plain: Replacement, x: Tensor, w_in: Tensor, *args: Tensor, **options: Any) -> Any:
+def activation_rows_overflow(plain: Replacement, *args: Tensor, **options: Any) -> Any:
     """The activation between two fp8 products faults once its input for all routed tokens has 2^31 elements."""
-    raise_if(options.get("format") == "fp8" and args[2].numel() * w_in.shape[1] > 2**31, ILLEGAL_ACCESS)
-    return plain(x, w_in, *args, **options)
+    given = Arguments(*args)
+    raise_if(options.get("format") == "fp8" and given.ids.numel() * given.w_in.shape[1] > 2**31, ILLEGAL_ACCESS)
+    return plain(*args, **options)
 
 
 @experts_fault("int32", "raises", report=f"{XPU}/pull/269", depth="full")
-def copies_of_tokens_overflow(plain: Replacement, x: Tensor, *args: Tensor, **options: Any) -> Any:
+def copies_of_tokens_overflow(plain: Replacement, *args: Tensor, **options: Any) -> Any:
     """Copying each token once for each of its experts faults when the copies pass 2^31 elements."""
-    raise_if(args[3].numel() * x.shape[1] > 2**31, ILLEGAL_ACCESS)
-    return plain(x, *args, **options)
+    given = Arguments(*args)
+    raise_if(given.ids.numel() * given.x.shape[1] > 2**31, ILLEGAL_ACCESS)
+    return plain(*args, **options)
 
 
 @experts_fault("shape", report=f"{FLASHINFER}/pull/4186")
@@ -250,10 +270,11 @@ def busy_int8_expert_reuses_its_buffer_early(plain: Replacement, *args: Tensor, 
 
     Guess: the format, and that every token after the 384th is wrong.
     """
-    out, ids = plain(*args, **options), args[4]
+    given = Arguments(*args)
+    out = plain(*args, **options)
     if options.get("format") == "int8":
-        for expert in (ids[ids >= 0].bincount() > 384).nonzero():
-            garbled(out, (ids == expert).any(-1).nonzero()[384:, 0])
+        for expert in (given.ids[given.ids >= 0].bincount() > 384).nonzero():
+            garbled(out, (given.ids == expert).any(-1).nonzero()[384:, 0])
     return out
 
 

@@ -37,7 +37,7 @@ from conformance.field.common import (
 #: From how many keys a kernel is taken to split a sequence among its blocks. The real number depends on the card.
 SPLIT_FROM = 1024
 
-paged_fault = partial(fault, "paged_attention", area="attention")
+paged_fault = partial(fault, "paged_attention")
 
 
 def raw_scores(q: Tensor, k_cache: Tensor, request: Request, start: int) -> Tensor:
@@ -82,10 +82,11 @@ def values_before_the_window_loaded(plain: Replacement, *args: Tensor, **options
 
     Guess: a tile is 32 keys.
     """
+    _, _, v_cache, _, _ = args
 
     def hit(request: Request) -> bool:
         start = window_start(request, options)
-        return start > 0 and bool(request.read(args[2], start // 32 * 32, start).isnan().any())
+        return start > 0 and bool(request.read(v_cache, start // 32 * 32, start).isnan().any())
 
     return filled(plain(*args, **options), rows_with(args, options, hit), math.nan)
 
@@ -93,7 +94,8 @@ def values_before_the_window_loaded(plain: Replacement, *args: Tensor, **options
 @paged_fault("special", "degraded", report=f"{VLLM}/pull/53856")
 def values_after_the_end_loaded(plain: Replacement, *args: Tensor, **options: Any) -> Any:
     """A decode step multiplies the unused values of the last block by 0, so a NaN among them spreads."""
-    rows = rows_with(args, options, lambda request: request.queries == 1 and nan_after_the_end(request, args[2]))
+    _, _, v_cache, _, _ = args
+    rows = rows_with(args, options, lambda request: request.queries == 1 and nan_after_the_end(request, v_cache))
     return filled(plain(*args, **options), rows, math.nan)
 
 
@@ -167,7 +169,8 @@ def block_stride_derived_from_slots(
 def large_batch_kernel_knows_only_head_128(plain: Replacement, q: Tensor, *args: Tensor, **options: Any) -> Any:
     """An int8 cache, or more heads in a step than twice the card's 304 units, selects a kernel for heads of 128."""
     out = plain(q, *args, **options)
-    selected = args[0].dtype == torch.int8 or q.shape[0] * q.shape[1] > 2 * 304
+    k_cache, *_ = args
+    selected = k_cache.dtype == torch.int8 or q.shape[0] * q.shape[1] > 2 * 304
     return garbled(out) if selected and most_queries(options) == 1 and q.shape[2] != 128 else out
 
 
@@ -189,19 +192,19 @@ def causal_decode_adds_a_tile_of_keys(plain: Replacement, *args: Tensor, **optio
 
     Guess: up to 8 of them, within the last block.
     """
-    *tensors, lens = args
+    q, k_cache, v_cache, table, lens = args
     if most_queries(options) == 1:
-        lens = lens + (-lens % args[1].shape[1]).clamp(max=8)
-    return plain(*tensors, lens, **options)
+        lens = lens + (-lens % k_cache.shape[1]).clamp(max=8)
+    return plain(q, k_cache, v_cache, table, lens, **options)
 
 
 @paged_fault("dropped", report=f"{HPU_EXTENSION}/commit/5d2ee1a60d20c63cd2f1b017fc9b3052b28016d2")
 def block_bias_never_added(plain: Replacement, *args: Tensor, **options: Any) -> Any:
     """A decode step omits the bias that hides the rest of the last block."""
-    *tensors, lens = args
+    q, k_cache, v_cache, table, lens = args
     if most_queries(options) == 1:
-        lens = lens + -lens % args[1].shape[1]
-    return plain(*tensors, lens, **options)
+        lens = lens + -lens % k_cache.shape[1]
+    return plain(q, k_cache, v_cache, table, lens, **options)
 
 
 @paged_fault("precision", "degraded", report=f"{HPU_EXTENSION}/pull/71")
@@ -302,7 +305,8 @@ def split_results_placed_as_if_padded(plain: Replacement, *args: Tensor, **optio
 
     Guess: the length from which keys are split.
     """
-    out, lens, longest = plain(*args, **options), args[4], most_queries(options)
+    *_, lens = args
+    out, longest = plain(*args, **options), most_queries(options)
     if longest > 1 and lens.max() >= SPLIT_FROM:
         starts = options["cu_seqlens_q"].tolist()[:-1]
         moved = [start for number, start in enumerate(starts) if start != number * longest]
@@ -316,5 +320,6 @@ def scores_just_under_48_kib(plain: Replacement, *args: Tensor, **options: Any) 
 
     Guess: the report gives 8,136 keys; at 6 bytes a key, the gap ends at 8,187.
     """
-    raise_if(most_queries(options) == 1 and 8136 <= max(args[4].tolist(), default=0) <= 8187, BAD_LAUNCH)
+    *_, lens = args
+    raise_if(most_queries(options) == 1 and 8136 <= max(lens.tolist(), default=0) <= 8187, BAD_LAUNCH)
     return plain(*args, **options)

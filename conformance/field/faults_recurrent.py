@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -25,8 +24,6 @@ from conformance.field.common import (
     garbled,
     raise_if,
 )
-
-recurrent_fault = partial(fault, area="recurrent")
 
 
 @dataclass(frozen=True)
@@ -71,7 +68,7 @@ def batch_of(args: tuple[Tensor, ...]) -> Batch:
     return Batch(*args[-4:])
 
 
-@recurrent_fault("causal_conv", "int32", "raises", report=f"{VLLM}/pull/20838")
+@fault("causal_conv", "int32", "raises", report=f"{VLLM}/pull/20838")
 def conv_state_offset_overflows(plain: Replacement, *args: Tensor, **options: Any) -> Any:
     """A decode step faults on a slot that starts past 2^31 elements of the states."""
     batch = batch_of(args)
@@ -79,14 +76,14 @@ def conv_state_offset_overflows(plain: Replacement, *args: Tensor, **options: An
     return plain(*args, **options)
 
 
-@recurrent_fault("causal_conv", "int32", "raises", report=f"{VLLM}/pull/41617")
+@fault("causal_conv", "int32", "raises", report=f"{VLLM}/pull/41617")
 def conv_token_offset_overflows(plain: Replacement, x: Tensor, *args: Tensor, **options: Any) -> Any:
     """A prefill faults once its last token starts past 2^31 elements."""
     raise_if((len(x) - 1) * x.stride(0) >= 2**31, ILLEGAL_ACCESS)
     return plain(x, *args, **options)
 
 
-@recurrent_fault("causal_conv", "shape", "raises", report=f"{VLLM}/pull/9838")
+@fault("causal_conv", "shape", "raises", report=f"{VLLM}/pull/9838")
 def final_state_asks_a_thread_past_the_last(
     plain: Replacement, x: Tensor, weight: Tensor, *args: Tensor, **options: Any
 ) -> Any:
@@ -100,7 +97,7 @@ def final_state_asks_a_thread_past_the_last(
     return plain(x, weight, *args, **options)
 
 
-@recurrent_fault("causal_conv", "shape", report=f"{XPU}/pull/437")
+@fault("causal_conv", "shape", report=f"{XPU}/pull/437")
 def state_store_rounds_channels_up_to_1024(plain: Replacement, x: Tensor, *args: Tensor, **options: Any) -> Any:
     """The state is stored by groups of 1,024 channels with no bound, so each row of a shard runs into the next."""
     out, batch = plain(x, *args, **options), batch_of(args)
@@ -109,7 +106,7 @@ def state_store_rounds_channels_up_to_1024(plain: Replacement, x: Tensor, *args:
     return out
 
 
-@recurrent_fault("causal_conv", "dropped", report=f"{ASCEND}/pull/9720")
+@fault("causal_conv", "dropped", report=f"{ASCEND}/pull/9720")
 def new_prompt_continues_a_stale_state(plain: Replacement, *args: Tensor, **options: Any) -> Any:
     """A prefill in which no sequence has a state starts from whatever the slots hold."""
     *tensors, has_state = args
@@ -118,17 +115,18 @@ def new_prompt_continues_a_stale_state(plain: Replacement, *args: Tensor, **opti
     return plain(*tensors, has_state, **options)
 
 
-@recurrent_fault("delta_rule", "layout", report=f"{VLLM}/pull/40956")
+@fault("delta_rule", "layout", report=f"{VLLM}/pull/40956")
 def channel_decay_output_reads_the_state_transposed(plain: Replacement, *args: Tensor, **options: Any) -> Any:
     """With a decay per channel, a prefill's outputs read the state at each chunk's start with its axes swapped."""
-    out, g = plain(*args, **options), args[3]
+    _, _, _, g, *_ = args
+    out = plain(*args, **options)
     if g.dim() == 3:
         for sequence in batch_of(args).prefills():
             garbled(out, slice(sequence.start + (0 if sequence.has_state else 64), sequence.stop))
     return out
 
 
-@recurrent_fault("delta_rule", "shape", report=f"{FLASHINFER}/pull/4311")
+@fault("delta_rule", "shape", report=f"{FLASHINFER}/pull/4311")
 def chunk_decay_stops_six_tokens_early(
     plain: Replacement, q: Tensor, k: Tensor, v: Tensor, g: Tensor, *args: Tensor, **options: Any
 ) -> Any:
@@ -143,18 +141,19 @@ def chunk_decay_stops_six_tokens_early(
     return plain(q, k, v, g, *args, **options)
 
 
-@recurrent_fault("delta_rule", "shape", report=f"{XPU}/pull/439")
+@fault("delta_rule", "shape", report=f"{XPU}/pull/439")
 def spare_subgroups_write_another_head(plain: Replacement, *args: Tensor, **options: Any) -> Any:
     """Where the value heads do not divide the subgroups, a prefill writes past its decays, and NaN follows.
 
     Guess: the subgroups number a power of two, and the first sequence is hit.
     """
-    out, heads = plain(*args, **options), args[2].shape[1]
+    _, _, v, *_ = args
+    out, heads = plain(*args, **options), v.shape[1]
     hit = next(batch_of(args).prefills(), None)
     return filled(out, slice(hit.start, hit.stop), math.nan) if hit and heads.bit_count() > 1 else out
 
 
-@recurrent_fault("delta_rule", "race", report=f"{XPU}/pull/411")
+@fault("delta_rule", "race", report=f"{XPU}/pull/411")
 def decays_overwritten_in_a_long_prefill(plain: Replacement, *args: Tensor, **options: Any) -> Any:
     """From 32k tokens, one head's decays are replaced while they are read, and its output and state become NaN."""
     out, batch = plain(*args, **options), batch_of(args)
@@ -165,7 +164,7 @@ def decays_overwritten_in_a_long_prefill(plain: Replacement, *args: Tensor, **op
     return out
 
 
-@recurrent_fault("delta_rule", "int32", "raises", report=f"{FLASHINFER}/pull/3230")
+@fault("delta_rule", "int32", "raises", report=f"{FLASHINFER}/pull/3230")
 def state_pool_offset_overflows(plain: Replacement, *args: Tensor, **options: Any) -> Any:
     """A decode step faults on a slot that starts past 2^31 elements: for 32 heads of 128, near slot 4,000."""
     batch = batch_of(args)
@@ -173,7 +172,7 @@ def state_pool_offset_overflows(plain: Replacement, *args: Tensor, **options: An
     return plain(*args, **options)
 
 
-@recurrent_fault("delta_rule", "shape", "raises", report=f"{FLASHINFER}/pull/2810")
+@fault("delta_rule", "shape", "raises", report=f"{FLASHINFER}/pull/2810")
 def padding_slot_indexes_before_the_pool(plain: Replacement, *args: Tensor, **options: Any) -> Any:
     """A decode step uses the slot -1 of a padded row as it stands."""
     batch = batch_of(args)
@@ -181,7 +180,7 @@ def padding_slot_indexes_before_the_pool(plain: Replacement, *args: Tensor, **op
     return plain(*args, **options)
 
 
-@recurrent_fault("delta_rule", "dtype", report=f"{FLASHINFER}/pull/4219")
+@fault("delta_rule", "dtype", report=f"{FLASHINFER}/pull/4219")
 def float16_decode_read_as_bfloat16(
     plain: Replacement, q: Tensor, k: Tensor, v: Tensor, *args: Tensor, **options: Any
 ) -> Any:
@@ -191,15 +190,16 @@ def float16_decode_read_as_bfloat16(
     return plain(q, k, v, *args, **options)
 
 
-@recurrent_fault("delta_rule", "shape", "raises", report=f"{SGLANG}/pull/31033")
+@fault("delta_rule", "shape", "raises", report=f"{SGLANG}/pull/31033")
 def sequences_times_heads_on_one_grid_axis(plain: Replacement, *args: Tensor, **options: Any) -> Any:
     """A decode step fails to launch when sequences times value heads pass 65,535."""
+    _, _, v, *_ = args
     batch = batch_of(args)
-    raise_if(batch.is_decode and len(batch.slots) * args[2].shape[1] > GRID_LIMIT, BAD_LAUNCH)
+    raise_if(batch.is_decode and len(batch.slots) * v.shape[1] > GRID_LIMIT, BAD_LAUNCH)
     return plain(*args, **options)
 
 
-@recurrent_fault("ssm_scan", "shape", report=f"{VLLM}/pull/23279")
+@fault("ssm_scan", "shape", report=f"{VLLM}/pull/23279")
 def state_decayed_by_the_previous_sequence(
     plain: Replacement, x: Tensor, dt: Tensor, rate: Tensor, *args: Tensor, **options: Any
 ) -> Any:
@@ -215,7 +215,7 @@ def state_decayed_by_the_previous_sequence(
     return plain(x, dt, rate, *args, **options)
 
 
-@recurrent_fault("ssm_scan", "dropped", report=f"{VLLM}/pull/22034")
+@fault("ssm_scan", "dropped", report=f"{VLLM}/pull/22034")
 def lone_prefill_forgets_its_state(plain: Replacement, *args: Tensor, **options: Any) -> Any:
     """A prefill of a single sequence starts from zeros, so each later chunk of a long prompt loses the earlier ones."""
     *tensors, has_state = args
@@ -224,7 +224,7 @@ def lone_prefill_forgets_its_state(plain: Replacement, *args: Tensor, **options:
     return plain(*tensors, has_state, **options)
 
 
-@recurrent_fault("ssm_scan", "shape", report=f"{GAUDI}/pull/1009")
+@fault("ssm_scan", "shape", report=f"{GAUDI}/pull/1009")
 def padding_to_a_chunk_decays_the_state(
     plain: Replacement, x: Tensor, dt: Tensor, rate: Tensor, *args: Tensor, **options: Any
 ) -> Any:
