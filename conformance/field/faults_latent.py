@@ -16,6 +16,7 @@ from conformance.field.common import (
     ILLEGAL_ACCESS,
     SGLANG,
     VLLM,
+    Request,
     filled,
     first_index_past,
     garbled,
@@ -94,8 +95,9 @@ def offset_width_chosen_by_logical_size(
 ) -> Any:
     """A strided cache of under 2 GiB gets 32-bit offsets, and the sparse gather reads zeros past 2 GiB of its span."""
     out = plain(q, cache, table, lens, **options)
-    if is_sparse(options) and cache.numel() * cache.element_size() < 2**31 <= last_offset(cache) * cache.element_size():
-        block = first_index_past(2**31, cache.stride(0) * cache.element_size())
+    reach = 2**31 // cache.element_size()  # In elements.
+    if is_sparse(options) and cache.numel() < reach <= last_offset(cache):
+        block = first_index_past(reach, cache.stride(0))
         filled(out, rows_reading(block, cache, table, lens, options), 0)
     return out
 
@@ -108,9 +110,14 @@ def empty_last_split_is_consumed(
 
     Guess: there are 16 splits.
     """
+
+    def last_split_is_empty(request: Request) -> bool:
+        split = math.ceil(request.length / 16)
+        return 15 * split >= request.length
+
     out = plain(q, cache, table, lens, **options)
     if is_dense_decode(options):
-        garbled(out, rows_where(table, lens, options, lambda r: 15 * math.ceil(r.length / 16) >= r.length))
+        garbled(out, rows_where(table, lens, options, last_split_is_empty))
     return out
 
 

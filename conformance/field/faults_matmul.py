@@ -97,7 +97,8 @@ def one_token_shuffles_in_a_partial_warp(plain: Replacement, x: Tensor, weight: 
     Guess: 8 elements a thread, so depths that are no multiple of 512.
     """
     out, depth = plain(x, weight, **options), x.shape[-1]
-    return garbled(out) if x.dtype == torch.float16 and tokens(x) == 1 and depth % 8 == 0 and depth % 512 else out
+    is_selected = x.dtype == torch.float16 and tokens(x) == 1 and depth % 8 == 0
+    return garbled(out) if is_selected and depth % 512 else out
 
 
 @fault("scaled_matmul", "layout", report=f"{AITER}/pull/2466")

@@ -76,7 +76,8 @@ def padding_column_wins_a_nan_row(plain: Replacement, logits: Tensor, **options:
     weights, ids = plain(logits, **options)
     if logits.shape[1] % 32:
         outranked = logits.isneginf() | (logits.isnan() & logits.signbit())
-        ids[(~outranked).sum(-1) < options["top_k"], -1] = logits.shape[1] // 32 * 32 + 31
+        has_too_few = (~outranked).sum(-1) < options["top_k"]
+        ids[has_too_few, -1] = logits.shape[1] // 32 * 32 + 31
     return weights, ids
 
 

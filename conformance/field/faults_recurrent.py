@@ -93,7 +93,9 @@ def final_state_asks_a_thread_past_the_last(
     """
     kept = weight.shape[1] - 1
     in_last_thread = range(1016 + kept, 1025)
-    raise_if(any((s.length - 1) % 1024 + 1 in in_last_thread for s in batch_of(args).prefills()), ILLEGAL_ACCESS)
+    for sequence in batch_of(args).prefills():
+        last_chunk = (sequence.length - 1) % 1024 + 1
+        raise_if(last_chunk in in_last_thread, ILLEGAL_ACCESS)
     return plain(x, weight, *args, **options)
 
 
@@ -137,7 +139,8 @@ def chunk_decay_stops_six_tokens_early(
     g = g.clone()
     for sequence in batch_of(args).prefills():
         position = torch.arange(sequence.length)
-        filled(g[sequence.start : sequence.stop], (position % 64 >= 58) & ((position >= 64) | sequence.has_state), 0)
+        follows_a_state = (position >= 64) | sequence.has_state
+        filled(g[sequence.start : sequence.stop], follows_a_state & (position % 64 >= 58), 0)
     return plain(q, k, v, g, *args, **options)
 
 

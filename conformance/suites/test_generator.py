@@ -152,8 +152,8 @@ def test_own_past(
     device: Device, draw: Draw, op: str, dtype: torch.dtype, calls: int, stream: str = "own", params: Any = None
 ) -> None:
     sampler = sampler_for(op, dtype, params)
-    bits = {FP32: 21, FP16: 18}.get(dtype, 20) if calls == 2 else 18
-    count = size(op, max(1 << bits, 256 * calls))
+    least = {FP32: 1 << 21, FP16: 1 << 18}.get(dtype, 1 << 20) if calls == 2 else 1 << 18
+    count = size(op, max(least, 256 * calls))
     # An odd size, since a counter tends to advance by whole blocks.
     draws = Stream(device, sampler, draw.seed(), stream == "default").draw(count // calls + 1, calls=calls)
     checks.check_own_past(device, sampler, draws[:count], calls)

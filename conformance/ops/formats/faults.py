@@ -12,7 +12,7 @@ from backends.kernels.moe import dequantized, pick, repeated
 from conformance.faults import Deserves, Replacement, add, bfloat, fault, through, variant
 from conformance.ops.faults import EXCEPTIONS, last_vector_dropped
 from conformance.ops.formats.weight import Weight
-from conformance.ops.matmul.faults import OF_ANY_PRODUCT, flushed, in_tiles, whole_tiles
+from conformance.ops.matmul.faults import OF_ANY_PRODUCT, as_row_major, flushed, in_tiles, whole_tiles
 from conformance.oracle.grids import E4M3
 from conformance.oracle.tensors import bits
 
@@ -152,7 +152,7 @@ def divides_by_global_scale(plain: Replacement, *args: Any, global_scale: float 
 @fault("dequant_linear", "layout")
 def assumes_rows_of_scales(plain: Replacement, x: Tensor, codes: Tensor, scales: Tensor, **options: Any) -> Any:
     if scales.stride(0) == 1:
-        scales = bits(scales).as_strided(scales.shape, (scales.shape[1], 1)).view(scales.dtype)
+        scales = as_row_major(bits(scales)).view(scales.dtype)
     return plain(x, codes, scales, **options)
 
 

@@ -47,6 +47,11 @@ def flushed(t: Tensor, dtype: torch.dtype) -> Tensor:
     return t.float() * (t.float().abs() >= torch.finfo(dtype).smallest_normal)
 
 
+def as_row_major(t: Tensor) -> Tensor:
+    """What a kernel reads of a matrix if it takes the rows to be contiguous."""
+    return t.as_strided(t.shape, (t.shape[1], 1))
+
+
 def split_with_11_bit_parts(a: Tensor, b: Tensor, _: Formula) -> Tensor:
     quarter = math.ceil(len(b) / 4)
     return in_tiles(to_bits(a, 11), to_bits(b, 11), quarter, part=lambda t: to_bits(t, 11))
@@ -122,7 +127,7 @@ scaled("hopper", "exact", "passed", lambda a, b, sa, sb: hopper(a, b) * (sa * sb
 
 @fault("scaled_matmul", "layout")
 def assumes_rows_of_b(plain: Replacement, a: Tensor, b: Tensor, *scales: Tensor, out_dtype: torch.dtype) -> Any:
-    return plain(a, b.as_strided(b.shape, (b.shape[1], 1)), *scales, out_dtype=out_dtype)
+    return plain(a, as_row_major(b), *scales, out_dtype=out_dtype)
 
 
 @variant("scaled_matmul", only_must=True)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from conformance.faults import Deserves, Replacement, add, bfloat, fault, stored_as, through, truncated
 from conformance.ops.faults import EXCEPTIONS, row_offset_wraps_at_32_bits, with_options
-from conformance.ops.matmul.faults import Formula
+from conformance.ops.matmul.faults import Formula, as_row_major
 from conformance.oracle.grids import E4M3, FNUZ
 
 # These two change only the codes, while int8 codes hold no NaN and a scale may carry it for them.
@@ -164,10 +164,6 @@ def block_scales(name: str, kind: str, change: Callable[..., tuple[Tensor, Tenso
         return plain(a, b, sa, sb, **options)
 
     add(name, kind, "failed", {"scaled_matmul": kernel})
-
-
-def as_row_major(t: Tensor) -> Tensor:
-    return t.as_strided(t.shape, (t.shape[1], 1))
 
 
 def capped(t: Tensor, dim: int, count: int) -> Tensor:

@@ -53,7 +53,12 @@ def router(name: str, kind: str, deserves: Deserves = "failed", **steps: Any) ->
 
 def scored(**formulas: Callable[[Tensor], Tensor]) -> Callable[[Tensor, str], Tensor]:
     """With these scorings replaced."""
-    return lambda logits, scoring: formulas.get(scoring, lambda z: scores_of(z, scoring))(logits.float())
+
+    def score(logits: Tensor, scoring: str) -> Tensor:
+        z = logits.float()
+        return formulas[scoring](z) if scoring in formulas else scores_of(z, scoring)
+
+    return score
 
 
 def padded_softmax(z: Tensor) -> Tensor:
@@ -61,7 +66,13 @@ def padded_softmax(z: Tensor) -> Tensor:
 
 
 def among_first(count: Callable[[int], int]) -> Callable[[Tensor, int], Tensor]:
-    return lambda ranks, k: ranks[:, : max(k, count(ranks.shape[1]))].topk(k).indices
+    """A choice among the first `count(experts)` experts only."""
+
+    def choose(ranks: Tensor, k: int) -> Tensor:
+        seen = max(k, count(ranks.shape[1]))
+        return ranks[:, :seen].topk(k).indices
+
+    return choose
 
 
 def next_for_last(ranks: Tensor, k: int) -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor
 from backends.kernels.recurrent import by_length, decayed_products, per_head
 from conformance.faults import Deserves, Replacement, add, bfloat, through, to_bits
 from conformance.ops.declaration import declared
-from conformance.ops.faults import EXCEPTIONS
+from conformance.ops.faults import EXCEPTIONS, with_options
 from conformance.ops.recurrent.faults import SCANS, Launch, launch_fault
 
 Change = Callable[[Tensor], Tensor]
@@ -63,6 +63,7 @@ misreading("step_has_a_ceiling", "range", "ssm_scan", dt=lambda dt: dt.clamp(max
 misreading("rate_of_the_next_head", "convention", "ssm_scan", A=lambda A: A.roll(1))
 misreading("normalises_b", "convention", "ssm_scan", B=unit)
 misreading("one_group", "dropped", "ssm_scan", C=lambda C: C[:, :1].expand_as(C))
+with_options("ssm_scan", "skip_dropped", lambda **_: {"D": None})
 
 
 @launch_fault(["delta_rule"], "dropped")

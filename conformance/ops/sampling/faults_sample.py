@@ -176,8 +176,9 @@ def composed(name: str, kind: str, deserves: Deserves, cut: Cut = while_below_p,
         probs, size = logits.softmax(1), logits.shape[1]
         if top_k is None and top_p is None:
             return pick(probs, generator)
-        count = torch.full([len(logits)], size) if top_k is None else top_k.long().masked_fill(top_k == 0, size)
-        count = count.clamp(max=size)[:, None]
+        if top_k is None:
+            top_k = torch.zeros(len(logits))
+        count = top_k.long().masked_fill(top_k == 0, size).clamp(max=size)[:, None]
         candidates = max(count[:, 0].tolist(), default=1) + 16  # With room for ties.
         ranked, tokens = logits.topk(min(size, candidates))
         kept = probs.gather(1, tokens) * (ranked >= ranked.gather(1, count - 1))
