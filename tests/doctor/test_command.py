@@ -1,4 +1,7 @@
+import bz2
+import gzip
 import json
+import lzma
 import os
 import subprocess
 import sys
@@ -86,6 +89,16 @@ def test_an_unknown_error_is_shown_with_exit_status_0(box, capsys):
     assert json.loads(capsys.readouterr().out) == {"findings": [], "checked": {}, "first_error": "KeyError: 'rope'"}
 
 
+@pytest.mark.parametrize("backend", ["hpu-lazy", "npu", "cpu", "lab:Lab"])
+@pytest.mark.parametrize("form", [[], ["--json"]])
+def test_a_backend_beside_a_log_changes_nothing(box, capsys, backend, form):
+    words = ["doctor", "--log", str(box.write("engine.log", ERROR)), *form]
+    assert main(words) == 1
+    alone = capsys.readouterr()
+    assert main([*words, "--backend", backend]) == 1
+    assert capsys.readouterr() == alone
+
+
 def test_the_table_is_listed(capsys):
     status, findings = doctor(capsys, "--list")
     assert (status, list(findings)) == (0, list(TABLE))
@@ -101,6 +114,7 @@ def test_the_table_is_listed(capsys):
         (["--log", "engine.log.gz"], "is compressed"),
         (["--list", "--log", "engine.log"], "takes neither"),
         (["--backend", "gaudi"], "unknown backend 'gaudi'"),
+        (["--backend", "gaudi", "--log", "engine.log"], "unknown backend 'gaudi'"),
         (["--backend", "nowhere:Class"], "no module named 'nowhere'"),
     ],
 )
@@ -108,6 +122,23 @@ def test_wrong_usage_is_one_line(capsys, arguments, cause):
     assert main(["doctor", *arguments]) == 2
     (message,) = capsys.readouterr().err.splitlines()
     assert cause in message
+
+
+@pytest.mark.parametrize("packer", [gzip, bz2, lzma])
+@pytest.mark.parametrize("is_piped", [False, True])
+def test_a_compressed_log_is_refused_whatever_its_name(tmp_path, capsys, monkeypatch, packer, is_piped):
+    log = tmp_path / "engine.log.1"
+    log.write_bytes(packer.compress(ERROR.encode()))
+    with log.open() as stdin:
+        monkeypatch.setattr(sys, "stdin", stdin)
+        assert main(["doctor", "--log", "-" if is_piped else str(log)]) == 2
+    assert "is compressed" in capsys.readouterr().err
+
+
+def test_a_closed_standard_input_is_wrong_usage(capsys, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", None)
+    assert main(["doctor", "--log", "-"]) == 2
+    assert "standard input is closed" in capsys.readouterr().err
 
 
 def test_a_healthy_machine_without_cards(box, capsys):

@@ -6,7 +6,9 @@ import os
 import sys
 import textwrap
 from dataclasses import asdict
+from io import BufferedReader
 from pathlib import Path
+from typing import cast
 
 from backends import registry
 from backends.diagnosis import KINDS, Explanation, explain_stream
@@ -16,25 +18,36 @@ from reports.outcome import Exit, UsageError
 from reports.text import line, plural
 
 COMPRESSED = (".gz", ".tgz", ".bz2", ".xz", ".zst", ".zip", ".7z")
+#: The first bytes of those formats, for a log that is piped in or has another name.
+COMPRESSED_STARTS = (b"\x1f\x8b", b"BZh", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"PK\x03\x04", b"7z\xbc\xaf")
 WIDTH = 100
+#: By each examined backend's name, its versions.
+Checked = dict[str, dict[str, str]]
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--backend", metavar="B", help="check this backend (default: each vendor that has a trace)")
-    parser.add_argument("--log", metavar="FILE", help="explain this log instead of checking the machine; - is stdin")
+    parser.add_argument(
+        "--log",
+        metavar="FILE",
+        help="explain this log instead of checking the machine, whatever --backend names; - is stdin",
+    )
     parser.add_argument("--list", action="store_true", help="list the errors that a log is searched for")
     parser.add_argument("--json", action="store_true", help="print the findings as JSON")
 
 
 def main(args: argparse.Namespace) -> Exit:
-    if args.backend is not None and args.log is not None:
-        raise UsageError("--backend applies only without --log: a log is searched for the errors of every vendor")
     if args.list and (args.backend is not None or args.log is not None):
         raise UsageError("--list checks nothing, so it takes neither --backend nor --log")
     if args.list:
         print(table_as_json() if args.json else table_as_text())
         return Exit.OK
-    findings = report_machine(args) if args.log is None else report_log(args)
+    try:
+        if args.backend is not None:
+            registry.locate(args.backend)  # A misspelt name is refused beside --log too.
+        findings = report_machine(args) if args.log is None else report_log(args)
+    except registry.UnknownBackend as error:
+        raise UsageError(str(error)) from error
     if any(finding.severity == "error" for finding in findings):
         return Exit.FAILED
     absent = any(finding.id == "hardware-absent" for finding in findings)
@@ -42,11 +55,7 @@ def main(args: argparse.Namespace) -> Exit:
 
 
 def report_machine(args: argparse.Namespace) -> list[Finding]:
-    checked: dict[str, dict[str, str]] = {}
-    try:
-        findings = check_machine(args.backend, checked)
-    except registry.UnknownBackend as error:
-        raise UsageError(str(error)) from error
+    findings, checked = check_machine(args.backend)
     if args.json:
         print_json(findings, checked=checked)
         return findings
@@ -79,15 +88,28 @@ def print_blocks(*blocks: str) -> None:
 
 
 def read_log(name: str) -> Explanation:
-    if name == "-":
-        return explain_stream(sys.stdin.buffer, secrets.mask)
+    if name == "-" and sys.stdin is None:
+        raise UsageError("cannot read the log: standard input is closed")
     if name.lower().endswith(COMPRESSED):
-        raise UsageError(f"{line(name)} is compressed: unpack it, or pipe its text into `conformance doctor --log -`")
+        raise compressed(name)
     try:
+        if name == "-":
+            return read_text(cast(BufferedReader, sys.stdin.buffer), "the log on standard input")
         with Path(name).open("rb") as stream:
-            return explain_stream(stream, secrets.mask)
+            return read_text(stream, name)
     except OSError as error:
         raise UsageError(f"cannot read the log {name!r}: {error.strerror}") from error
+
+
+def read_text(stream: BufferedReader, name: str) -> Explanation:
+    # No clue matches compressed bytes, so such a log would pass for a healthy one.
+    if stream.peek().startswith(COMPRESSED_STARTS):
+        raise compressed(name)
+    return explain_stream(stream, secrets.mask)
+
+
+def compressed(name: str) -> UsageError:
+    return UsageError(f"{line(name)} is compressed: unpack it, or pipe its text into `conformance doctor --log -`")
 
 
 def table_as_text() -> str:
@@ -99,18 +121,22 @@ def table_as_text() -> str:
 
 
 def table_as_json() -> str:
-    listed = [{**asdict(row.finding()), "kind": kind, "symptom": row.symptom} for kind in KINDS for row in KINDS[kind]]
+    listed = []
+    for kind, rows in KINDS.items():
+        listed += [asdict(row.finding()) | {"kind": kind, "symptom": row.symptom} for row in rows]
     return json.dumps({"findings": listed}, indent=2)
 
 
-def check_machine(backend: str | None, checked: dict[str, dict[str, str]]) -> list[Finding]:
-    """The findings, errors first. `checked` receives each examined backend's versions."""
+def check_machine(backend: str | None) -> tuple[list[Finding], Checked]:
+    """The findings come with errors first."""
     from conformance.commands.doctor.examine import examine, present_vendors
     from conformance.system import ledger
 
     # Whichever backend is asked for: all of them share the host's supplies.
     findings = ledger.findings()
-    for name in [backend] if backend else present_vendors() or ["cpu"]:
+    checked: Checked = {}
+    names = [backend] if backend else present_vendors()
+    for name in names or ["cpu"]:
         result = examine(name)
         checked[name] = result.versions
         findings += result.findings
@@ -120,7 +146,7 @@ def check_machine(backend: str | None, checked: dict[str, dict[str, str]]) -> li
             findings.append(Finding("hardware-absent", cause, step, severity="warning"))
         elif result.simulated:
             checked[name] |= {"hardware": "simulated"}
-    return sorted(dict.fromkeys(findings), key=lambda finding: finding.severity != "error")
+    return sorted(dict.fromkeys(findings), key=lambda finding: finding.severity != "error"), checked
 
 
 def describe(facts: dict[str, str]) -> str:

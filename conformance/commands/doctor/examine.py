@@ -52,7 +52,9 @@ class Examination:
         """The known causes in what a process wrote, then the plain fact that it did not get through."""
         causes = diagnose(f"{getattr(fault, 'stderr', '')}\n{fault}")
         failure = replace(stage, evidence=str(fault).rpartition("\ncaused by ")[2])
-        self.add([*causes, replace(failure, next_step="Deal with the causes above first.") if causes else failure])
+        if causes:
+            failure = replace(failure, next_step="Deal with the causes above first.")
+        self.add([*causes, failure])
 
 
 def vendor_of(name: str) -> str | None:
