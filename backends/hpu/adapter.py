@@ -2,23 +2,16 @@
 
 This has never run on a card. `kernels/__init__.py` lists the kernels and their limits.
 
-Cards:
+A card's id is its module id. Choose cards with `HABANA_VISIBLE_MODULES`, or else `HLS_MODULE_ID`. A card belongs to one
+process, so no tensors are shared. That process's open device nodes show which card it holds. Collectives use HCCL, in
+groups of 2, 4 or 8.
 
-- Card id: Module id.
-- Your own choice of cards: `HABANA_VISIBLE_MODULES`, or else `HLS_MODULE_ID`.
-- The card held is read from: The process's open device nodes.
-- Processes per card: One.
-- Tensors shared between processes: No.
-- Collectives: HCCL, in groups of 2, 4 or 8.
-- Dtypes left out: float64; float16 and fp8 on first-generation Gaudi.
-- Fallback to the host: Forbidden by `PT_HPU_PLACE_ON_CPU=none`, and counted by the `cpu_fallback` metric.
+float64 is left out, and on first-generation Gaudi so are float16 and fp8. `PT_HPU_PLACE_ON_CPU=none` forbids a fallback
+to the host, and the `cpu_fallback` metric counts any that still happens.
 
-Modes:
-
-- `--all-modes` adds: `graph` to `hpu-lazy`, `compiled` to `hpu-eager`; the other pairings are `unsupported`.
-- `graph`: `HPUGraph`.
-- `compiled`: `hpu_backend` with static shapes and its eager fallback off: a call that needs it is `unsupported`.
-- Kept out of the compiled region, as in the engine: Nothing.
+`--all-modes` adds `graph` to `hpu-lazy` and `compiled` to `hpu-eager`. The other pairings are `unsupported`. `graph`
+uses `HPUGraph`. `compiled` uses `hpu_backend` with static shapes and, as in the engine, keeps nothing out of the
+compiled region. Its eager fallback is off, so a call that needs it is `unsupported`.
 """
 
 import os
@@ -36,7 +29,8 @@ from backends.base import Backend
 from backends.collectives import LOOPBACK
 from backends.compiling import compile_whole
 from backends.graphs import capture_on
-from backends.hpu import host
+from backends.hpu import hlml, host
+from backends.hpu.host import MODULE, MODULES
 from backends.hpu.kernels import HpuKernels
 from backends.hpu.kernels.attention import takes_sinks
 from backends.hpu.kernels.common import bridge, wants_float32_softmax
@@ -44,8 +38,6 @@ from backends.hpu.kernels.decode import has_fused_adjustment
 from backends.hpu.kernels.experts import has_overload
 from backends.spec import Card, Finding, Reading, Traits, Unsupported
 
-MODULES = "HABANA_VISIBLE_MODULES"
-MODULE = "HLS_MODULE_ID"
 #: The first is vLLM's. Without the second, the bridge runs eagerly each op that it cannot compile.
 COMPILER_OPTIONS = {"force_static_compile": True, "use_eager_fallback": False}
 #: What vLLM sets unless the user has: in either mode, and in one.
@@ -61,16 +53,37 @@ def installed_release() -> tuple[int, ...]:
 
 
 def environment_for(*, lazy: bool) -> dict[str, str]:
+    defaults = SETTINGS | (LAZY_SETTINGS if lazy else EAGER_SETTINGS)
     # Left to itself, HCCL passes over loopback: it listens on a real interface, or aborts where there is none.
-    defaults = SETTINGS | (LAZY_SETTINGS if lazy else EAGER_SETTINGS) | {"HCCL_SOCKET_IFNAME": LOOPBACK}
-    return {name: os.environ.get(name, value) for name, value in defaults.items()} | {"PT_HPU_PLACE_ON_CPU": "none"}
+    defaults["HCCL_SOCKET_IFNAME"] = LOOPBACK
+    settings = {name: os.environ.get(name, value) for name, value in defaults.items()}
+    return settings | {"PT_HPU_PLACE_ON_CPU": "none"}
 
 
 def chip_family(name: str) -> str:
     """By the device type, as in vLLM, since a variant may have a name of its own."""
     utilities = bridge("utils.experimental")
-    types = {"GAUDI2": utilities.synDeviceType.synDeviceGaudi2, "GAUDI3": utilities.synDeviceType.synDeviceGaudi3}
-    return next((family for family, kind in types.items() if utilities._get_device_type() == kind), name)
+    device_type = utilities._get_device_type()
+    if device_type == utilities.synDeviceType.synDeviceGaudi2:
+        return "GAUDI2"
+    if device_type == utilities.synDeviceType.synDeviceGaudi3:
+        return "GAUDI3"
+    return name
+
+
+def chosen_modules(mounted: list[str]) -> list[str]:
+    """The module ids that the user's variables select, each once."""
+    if MODULES in os.environ:
+        variable = MODULES
+    elif os.environ.get(MODULE):  # An empty one counts as unset, as it does for doctor.
+        variable = MODULE
+    else:
+        return mounted
+    value = os.environ[variable]
+    chosen = [part.strip() for part in value.split(",")]
+    if not set(chosen) <= set(mounted):
+        raise RuntimeError(f"{variable}={value!r} must list module ids, and those mounted are {', '.join(mounted)}")
+    return list(dict.fromkeys(chosen))
 
 
 class HpuBackend(HpuKernels, Backend):
@@ -93,12 +106,14 @@ class HpuBackend(HpuKernels, Backend):
 
     @classmethod
     def environment(cls) -> dict[str, str]:
-        chosen = os.environ.get("PT_HPU_LAZY_MODE")
-        return environment_for(lazy=chosen != "0" if chosen else installed_release() < EAGER_SINCE)
+        if chosen := os.environ.get("PT_HPU_LAZY_MODE"):
+            return environment_for(lazy=chosen != "0")
+        return environment_for(lazy=installed_release() < EAGER_SINCE)
 
     @classmethod
     def modes(cls) -> list[str]:
-        if "PT_HPU_LAZY_MODE" in cls.environment() or find_spec("habana_frameworks") is None:
+        has_own_mode = "PT_HPU_LAZY_MODE" in cls.environment()
+        if has_own_mode or find_spec("habana_frameworks") is None:
             return []
         # Lazy mode needs Intel's fork of torch.
         is_fork = torch.__version__.partition("+")[2].startswith(("git", "hpu"))
@@ -111,14 +126,7 @@ class HpuBackend(HpuKernels, Backend):
             if not self.runtime.is_available():
                 self.runtime.init()
             raise RuntimeError("torch.hpu counts a card, but the driver gives no module id for any")
-        # An empty module id counts as unset, as it does for doctor.
-        variable = MODULE if MODULES not in os.environ and os.environ.get(MODULE) else MODULES
-        wanted = [part.strip() for part in os.environ[variable].split(",")] if variable in os.environ else list(mounted)
-        if not set(wanted) <= set(mounted):
-            raise RuntimeError(
-                f"{variable}={os.environ[variable]!r} must list module ids, and those mounted are {', '.join(mounted)}"
-            )
-        return [Card(index, module, mounted[module].name) for index, module in enumerate(dict.fromkeys(wanted))]
+        return [Card(index, module, mounted[module].name) for index, module in enumerate(chosen_modules(list(mounted)))]
 
     def stack(self) -> dict[str, str]:
         return host.versions() | {"mode": "lazy" if self.lazy else "eager"}
@@ -217,7 +225,7 @@ class HpuBackend(HpuKernels, Backend):
         super().join(rank, world, store, seconds)
 
     def telemetry(self, card: Card) -> Reading:
-        return host.telemetry(card.id)
+        return hlml.telemetry(card.id)
 
     def documented_limit(self, error: Exception) -> str | None:
         if found := re.search(r"Node: \S+ requires fallback|Eager fallback(s found| in nodes).*", str(error)):

@@ -3,24 +3,23 @@
 import contextlib
 import os
 import re
-import sys
-from functools import cache
 from pathlib import Path
-from typing import Any
 
 from backends import machine
-from backends.hpu import signatures
-from backends.spec import Card, Finding, Reading, Unsupported
+from backends.hpu import hlml, signatures
+from backends.spec import Card, Finding, Unsupported
 
 VENDOR = "0x1da3"
+DRIVER = "/sys/module/habanalabs"
 NETWORK_MODULES = ("habanalabs_cn", "habanalabs_en", "habanalabs_ib")
-# Arguments of the hlml calls.
-CHIP_SENSOR, CORRECTED, UNCORRECTED, VOLATILE = 0, 0, 1, 0
-CARD_LOST = 15
+MODULES = "HABANA_VISIBLE_MODULES"
+MODULE = "HLS_MODULE_ID"
+#: In a card's status. It resets after each release, so being in reset is no fault.
+NOT_OPERATIONAL = re.compile("malfunction|disabled|needs", re.IGNORECASE)
 
 
 def traces() -> list[str]:
-    files: list[str | Path] = ["/sys/module/habanalabs", *nodes()[:1]]
+    files: list[str | Path] = [DRIVER, *nodes()[:1]]
     return machine.traces(machine.pci_devices(VENDOR, ("0x",)), files, "habana_frameworks")
 
 
@@ -41,47 +40,12 @@ def nodes() -> list[Path]:
     ]
 
 
-@cache
-def library() -> Any:
-    """pyhlml, started."""
-    try:
-        import pyhlml
-
-        # It reports a missing library on stdout, where JSON may be going.
-        with contextlib.redirect_stdout(sys.stderr):
-            pyhlml.hlmlInit()
-    except Exception as error:
-        raise Unsupported(f"Gaudi telemetry needs habana-pyhlml and the driver's libhlml.so: {error}") from error
-    return pyhlml
-
-
-def ask(query: str, *arguments: object) -> Any:
-    """An hlmlDevice answer, or None where the card, the release or this user's rights give none."""
-    hlml = library()
-    try:
-        return getattr(hlml, f"hlmlDevice{query}")(*arguments) if hasattr(hlml, f"hlmlDevice{query}") else None
-    except hlml.HLMLError as error:
-        if error.value == CARD_LOST:
-            raise RuntimeError(f"a Gaudi card no longer answers (hlmlDevice{query}: {error})") from error
-        return None
-
-
-def handles() -> list[Any]:
-    found = (ask("GetHandleByIndex", index) for index in range(ask("GetCount") or 0))
-    return [handle for handle in found if handle is not None]
-
-
 def module_id(node: Path) -> str | None:
     """Older drivers do not publish it in sysfs."""
     if module := attribute(node, "module_id"):
         return module
     with contextlib.suppress(Unsupported):
-        for handle in handles():
-            if (
-                f"accel{ask('GetMinorNumber', handle)}" == node.name
-                and (module := ask("GetModuleID", handle)) is not None
-            ):
-                return str(module)
+        return hlml.module_id(node.name)
     return None
 
 
@@ -105,35 +69,28 @@ def held_module() -> str | None:
     return next((module for module, node in modules().items() if node in opened), None)
 
 
+def driver_version(mounted: list[Path]) -> str:
+    version = machine.read(f"{DRIVER}/version")
+    if not version and mounted:
+        return attribute(mounted[0], "driver_ver")
+    return version
+
+
+def toolkit_version() -> str:
+    """That of the graph compiler's Debian package."""
+    packages = machine.read("/var/lib/dpkg/status")
+    found = re.search(r"^Package: habanalabs-graph\n(?:.+\n)*?Version: (.+)", packages, re.MULTILINE)
+    return found[1] if found else ""
+
+
 def versions() -> dict[str, str]:
     mounted = nodes()
-    graph = re.search(
-        r"^Package: habanalabs-graph\n(?:.+\n)*?Version: (.+)", machine.read("/var/lib/dpkg/status"), re.M
-    )
+    firmware = {attribute(node, "cpucp_ver") for node in mounted} - {""}
     return machine.known(
-        driver=machine.read("/sys/module/habanalabs/version")
-        or "".join(attribute(n, "driver_ver") for n in mounted[:1]),
-        firmware=", ".join(sorted({attribute(node, "cpucp_ver") for node in mounted} - {""})),
-        toolkit=graph[1] if graph else None,
+        driver=driver_version(mounted),
+        firmware=", ".join(sorted(firmware)),
+        toolkit=toolkit_version(),
         plugin=machine.package_version("habana-torch-plugin"),
-    )
-
-
-def telemetry(card_id: str) -> Reading:
-    """Gaudi reports its own power cap but no outside brake. `errors` counts PCIe replays."""
-    card = next((handle for handle in handles() if str(ask("GetModuleID", handle)) == card_id), None)
-    if card is None:
-        raise Unsupported(f"hlml lists no card with module id {card_id}")
-    power, limit, memory = (ask(query, card) for query in ("GetPowerUsage", "GetPowerManagementLimit", "GetMemoryInfo"))
-    return Reading(
-        watts=None if power is None else power / 1000,
-        limit_watts=None if limit is None else limit / 1000,
-        celsius=ask("GetTemperature", card, CHIP_SENSOR),
-        memory_used=None if memory is None else memory.used,
-        memory_total=None if memory is None else memory.total,
-        ecc_corrected=ask("GetTotalECCErrors", card, CORRECTED, VOLATILE),
-        ecc_uncorrected=ask("GetTotalECCErrors", card, UNCORRECTED, VOLATILE),
-        errors=ask("GetPCIEReplayCounter", card),
     )
 
 
@@ -141,7 +98,7 @@ def findings() -> list[Finding]:
     mounted = nodes()
     found = [*container_runtime(), *software()]
     if not mounted:
-        driver = "loaded" if machine.exists("/sys/module/habanalabs") else "not loaded"
+        driver = "loaded" if machine.exists(DRIVER) else "not loaded"
         return [signatures.NO_DEVICE.finding(f"no card in /dev/accel; the habanalabs module is {driver}"), *found]
     by_module = modules()
     return [
@@ -149,7 +106,8 @@ def findings() -> list[Finding]:
         *visibility(list(by_module)),
         *found,
         *network(mounted),
-        *availability(by_module),
+        *held_cards(by_module),
+        *broken_cards(by_module),
         *machine.shared_memory(len(mounted)),
     ]
 
@@ -165,7 +123,8 @@ def container_runtime() -> list[Finding]:
 def software() -> list[Finding]:
     found = []
     stack = versions()
-    driver, container = stack.get("driver"), stack.get("plugin") or stack.get("toolkit")
+    driver = stack.get("driver")
+    container = stack.get("plugin") or stack.get("toolkit")
     if not machine.installed("habana_frameworks"):
         step = "Use the Python of Intel's Gaudi image or installer; the bridge is not on PyPI."
         found.append(Finding("hpu-no-plugin", "This Python has no habana_frameworks package.", step))
@@ -193,8 +152,9 @@ def device_nodes(mounted: list[Path]) -> list[Finding]:
 
 def visibility(mounted: list[str]) -> list[Finding]:
     found = []
-    for name in ("HABANA_VISIBLE_MODULES", "HLS_MODULE_ID"):
-        if (value := os.environ.get(name)) is None or (name, value) == ("HLS_MODULE_ID", ""):
+    for name in (MODULES, MODULE):
+        value = os.environ.get(name)
+        if value is None or (name == MODULE and not value):
             continue
         entries = [entry.strip() for entry in value.split(",")]
         evidence = f"{name}={value!r}; mounted modules: {', '.join(mounted) or 'unknown'}"
@@ -208,36 +168,37 @@ def visibility(mounted: list[str]) -> list[Finding]:
 
 def network(mounted: list[Path]) -> list[Finding]:
     """First-generation Gaudi needs none of this, and a sandbox that hides /sys/module cannot be judged."""
-    if not machine.exists("/sys/module/habanalabs") or attribute(mounted[0], "device_type").split()[:1] == ["GAUDI"]:
+    is_first_generation = attribute(mounted[0], "device_type").split()[:1] == ["GAUDI"]
+    if is_first_generation or not machine.exists(DRIVER):
         return []
     if missing := [name for name in NETWORK_MODULES if not machine.exists(f"/sys/module/{name}")]:
         cause = "Some of the driver's kernel modules are not loaded, which may make acquiring fail with status 26."
-        return [
-            Finding("hpu-modules-missing", cause, "Load them on the host with modprobe.", ", ".join(missing), "warning")
-        ]
+        step = "Load them on the host with modprobe."
+        return [Finding("hpu-modules-missing", cause, step, ", ".join(missing), "warning")]
     if not machine.entries("/dev/infiniband", r"uverbs\d+"):
         return [signatures.NO_INFINIBAND.finding("no uverbs node in /dev/infiniband", "warning")]
     return []
 
 
-def availability(by_module: dict[str, Path]) -> list[Finding]:
-    found = []
+def held_cards(by_module: dict[str, Path]) -> list[Finding]:
     holders = machine.holders(by_module.values())
     held = [
         f"module {module}: {machine.describe(holders[node])}"
         for module, node in by_module.items()
         if node in holders and not machine.is_suite(holders[node])
     ]
-    if held:
-        cause = "Other processes hold cards, and a Gaudi card belongs to one process at a time."
-        step = "End them, or list only free modules in HABANA_VISIBLE_MODULES."
-        found.append(Finding("hpu-card-held", cause, step, "; ".join(held), "warning"))
-    # A card resets after each release, so being in reset is no fault.
+    if not held:
+        return []
+    cause = "Other processes hold cards, and a Gaudi card belongs to one process at a time."
+    step = "End them, or list only free modules in HABANA_VISIBLE_MODULES."
+    return [Finding("hpu-card-held", cause, step, "; ".join(held), "warning")]
+
+
+def broken_cards(by_module: dict[str, Path]) -> list[Finding]:
     states = {module: attribute(node, "status") for module, node in by_module.items()}
-    if down := [
-        f"module {m}: {state}" for m, state in states.items() if re.search("(?i)malfunction|disabled|needs", state)
-    ]:
-        cause = "The driver reports cards that are not operational."
-        step = "Read the kernel log, then reload the driver or power-cycle the host."
-        found.append(Finding("hpu-card-down", cause, step, "; ".join(down), "warning"))
-    return found
+    down = [f"module {module}: {state}" for module, state in states.items() if NOT_OPERATIONAL.search(state)]
+    if not down:
+        return []
+    cause = "The driver reports cards that are not operational."
+    step = "Read the kernel log, then reload the driver or power-cycle the host."
+    return [Finding("hpu-card-down", cause, step, "; ".join(down), "warning")]

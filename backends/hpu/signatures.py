@@ -4,6 +4,7 @@ from backends.signature import Detail, Signature
 
 
 def acquire(status: int) -> str:
+    """The clue for an acquire that failed with this synStatus."""
     return rf"synstatus(=synstatus)? =? {status}\b (\[[\w\s]{{0,40}}\])?\W{{0,8}}device acqui(re|sition) failed"
 
 
@@ -76,10 +77,7 @@ SIGNATURES = (
         "may also have been given none, or not the pinned module.",
         "Run hl-smi in the container. If it shows cards in use, end the holder (a dead pod can be one) or list only "
         "free, mounted module ids in HABANA_VISIBLE_MODULES. If it shows none, use the Habana container runtime.",
-        (
-            acquire(8),
-            acquire(16),
-        ),
+        (acquire(8), acquire(16)),
     ),
     Signature(
         "hpu-already-acquired",

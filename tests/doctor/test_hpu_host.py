@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from backends import Card, Unsupported
-from backends.hpu import host
+from backends.hpu import hlml, host
 from backends.spec import Reading
 from tests.standins.hpu.server import HERE, OLD, Server
 
@@ -17,9 +17,9 @@ def gaudi(box, monkeypatch):
     (box.root / "proc").unlink()
     box.package("habana-torch-plugin", OLD, {"habana_frameworks/__init__.py": ""})
     shutil.copy(HERE / "site/pyhlml.py", box.site)
-    host.library.cache_clear()
+    hlml.library.cache_clear()
     yield box
-    host.library.cache_clear()
+    hlml.library.cache_clear()
     sys.modules.pop("pyhlml", None)
 
 
@@ -55,15 +55,15 @@ def test_the_held_module_is_that_of_the_open_compute_node(gaudi):
 
 
 def test_telemetry_is_by_module_id_and_in_watts(gaudi):
-    assert host.telemetry("2") == Reading(221.5, 850, 37, 672 * 2**20, 2**32, ecc_corrected=3, ecc_uncorrected=0)
+    assert hlml.telemetry("2") == Reading(221.5, 850, 37, 672 * 2**20, 2**32, ecc_corrected=3, ecc_uncorrected=0)
     with pytest.raises(Unsupported, match="module id 0"):
-        host.telemetry("0")
+        hlml.telemetry("0")
 
 
 def test_a_missing_library_leaves_stdout_alone(gaudi, capsys):
     (gaudi.root / "server.json").unlink()
     with pytest.raises(Unsupported, match="libhlml"):
-        host.telemetry("2")
+        hlml.telemetry("2")
     assert capsys.readouterr().out == ""
 
 

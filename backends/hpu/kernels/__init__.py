@@ -27,19 +27,24 @@ named here is inherited as plain torch ops.
 - `generator`: `torch.Generator(device="hpu")`; on releases that refuse it, a host generator, from which the device's
   ops draw their seed.
 
-Everything else is inherited:
+Inherited as plain ops:
 
-- Activations, `gated_rms_norm`, `route`, `merge_attention`, `argmax`, `top_k`: vLLM uses plain torch ops too.
-- `causal_conv`, `delta_rule`, `ssm_scan`: vLLM's forms are torch code in `vllm_gaudi`, which the adapter does not load.
-- `lse`, values wider than keys, latent prefill, sparse attention, `index_scores`, and the other forms of `quantize`,
-  `dequant_linear` and `experts`: The bridge has no kernel that vLLM calls this way.
-- int4 in eager mode, or with N not a multiple of 8; an overload of `mixture_of_experts` that the release lacks; both on
-  first-generation Gaudi: The kernel is not available.
+- Activations, `gated_rms_norm`, `route`, `merge_attention`, `argmax` and `top_k` are plain torch ops in vLLM too.
+- vLLM's `causal_conv`, `delta_rule` and `ssm_scan` are torch code in `vllm_gaudi`, which the adapter does not load.
+- vLLM calls no kernel of the bridge for `lse`, values wider than keys, latent prefill, sparse attention,
+  `index_scores`, or the other forms of `quantize`, `dequant_linear` and `experts`.
+- Eager mode has no int4 kernel, and that kernel needs N to be a multiple of 8. A release may lack an overload of
+  `mixture_of_experts`. First-generation Gaudi has neither kernel.
 
-Limits: attention and fp8 matmul results are float32 or bfloat16. There is no soft cap, int8 matmul or int8 cache. Sinks
-in a prefill need a `FusedSDPA` that takes them. The blocks of a KV cache must be adjacent to be written. Before release
-1.21, the fused experts take at most 64 experts. Weights of 2^31 elements are declined if they need repacking, and in
-eager mode. On Gaudi 2, `float8_e4m3fn` ends at 240. Where the bridge holds int64 as int32, values must fit 32 bits.
+Limits:
+
+- Attention and fp8 matmul give float32 or bfloat16. There is no soft cap, int8 matmul or int8 cache.
+- Sinks in a prefill need a `FusedSDPA` that takes them.
+- The blocks of a KV cache must be adjacent to be written.
+- Before release 1.21, the fused experts take at most 64 experts.
+- Weights of 2^31 elements are declined if they need repacking, and in eager mode.
+- On Gaudi 2, `float8_e4m3fn` ends at 240.
+- Where the bridge holds int64 as int32, values must fit 32 bits.
 
 vLLM's variables for each mode are set, and HCCL is kept on loopback, unless you set them yourself. For the softmax that
 vLLM gives Qwen2, set `VLLM_FP32_SOFTMAX=true`.
@@ -49,8 +54,7 @@ calls reach the kernel. The loop's fp8 form multiplies by a scale that it should
 Weights are repacked at every call, and timings include that.
 
 Expect `degraded` where vLLM's design loses precision: a decode's scores, a prefill's sinks and block scales are rounded
-to bfloat16, and a NaN in an unused slot of a used block reaches the output. Unlike vLLM's, the decode also merges in
-float32.
+to bfloat16, and a NaN in an unused slot of a used block reaches the output.
 
 In a graph or in compiled code a route must suit any lengths, so some differ. A decode reads each token's whole table,
 and treats the unused blocks as padding.

@@ -44,12 +44,13 @@ class HpuAttention(BridgeKernels):
         softmax = "None"
         if q.dtype == torch.bfloat16:
             softmax = "fp32" if wants_float32_softmax() else "fast"
-        # By position. Every release has these eleven arguments.
+        # It takes no keywords. Every release has these eleven arguments: the constants are no dropout, the
+        # recompute mode, and the side of the padding.
         arguments: list[object] = [q, k, v, bias, 0.0, causal, scale, softmax, True, lengths, "right"]
         if sinks is not None:
             if not takes_sinks():
                 raise Unsupported("this release's FusedSDPA takes no sinks")
-            # vLLM holds them in the model's dtype.
+            # No dropout mask and no probabilities are returned. vLLM holds the sinks in the model's dtype.
             arguments += [False, False, NO_WINDOW, sinks.to(q.dtype)]
         self.ran(f"FusedSDPA (softmax_mode={softmax})", fused=True)
         out: Tensor = kernel.apply(*arguments)
@@ -73,8 +74,9 @@ class HpuAttention(BridgeKernels):
         unequal_heads: bool = False,
     ) -> Any:
         require_attention(q, softcap)
-        queries, keys, head, value_head = q.shape[2], k.shape[2], q.shape[3], v.shape[3]
-        if 0 in (q.numel(), keys) and not lse:
+        queries, keys = q.shape[2], k.shape[2]
+        head, value_head = q.shape[3], v.shape[3]
+        if (q.numel() == 0 or keys == 0) and not lse:
             self.ran("zeros, since FusedSDPA takes no empty tensor", fused=False)
             return q.new_zeros(*q.shape[:3], value_head)
         if lse or value_head > head:
@@ -114,14 +116,21 @@ class HpuAttention(BridgeKernels):
             raise Unsupported("packed prefill reads its lengths on the host, so it stays out of graphs")
         sequences = spans(cu_seqlens_q)
         prompts = [range(rows.start, rows.stop) for rows in sequences if rows.stop > rows.start]
-        width = max(map(len, prompts), default=0)
+        padded_tokens = len(prompts) * max(map(len, prompts), default=0)
         is_prefill = causal and window is None and sequences == spans(cu_seqlens_k)
-        is_even = 0 < len(prompts) * width <= PADDING * len(q)
+        is_even = 0 < padded_tokens <= PADDING * len(q)
         if lse or v.shape[-1] != q.shape[-1] or not (is_prefill and is_even):
             return super().varlen_attention(
                 q, k, v, cu_seqlens_q, cu_seqlens_k, scale=scale, causal=causal, window=window, sinks=sinks, lse=lse
             )
+        return self.padded_prefill(q, k, v, prompts, scale, sinks)
+
+    def padded_prefill(
+        self, q: Tensor, k: Tensor, v: Tensor, prompts: list[range], scale: float, sinks: Tensor | None
+    ) -> Tensor:
+        """Packed prompts as one causal batch. Each is padded to the longest by repeating its last row."""
         self.ran("index_select to pad on the right", fused=False)
+        width = max(map(len, prompts))
         padded = indices([min(rows.start + at, rows[-1]) for rows in prompts for at in range(width)], q)
         q, k, v = (t.index_select(0, padded).unflatten(0, (-1, width)).transpose(1, 2) for t in (q, k, v))
         lengths = indices([len(rows) for rows in prompts], q)

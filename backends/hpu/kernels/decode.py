@@ -40,11 +40,15 @@ def blocks_to_decode(tables: Tensor, ends: Tensor, size: int, window: int | None
     hidden = ((slot < start[:, None]) | (slot >= stop[:, None])) & is_used[:, None]
     used = is_used.int()  # Compiled, `where` on integers can be wrong.
     token = (cells // tables.shape[1] + 1) * used - 1
-    return Blocks(tables.flatten().index_select(0, cells) * used, token, hidden, stop <= size)
+    ids = tables.flatten().index_select(0, cells) * used
+    return Blocks(ids, token, hidden, is_last=stop <= size)
 
 
 def summed(one_hot: Tensor, t: Tensor) -> Tensor:
-    """The sums of the rows of t that each row of `one_hot` marks. Zero times NaN is NaN, so those go round it."""
+    """The sums of the rows of t that each row of `one_hot` marks.
+
+    Zero times NaN is NaN, so values that are not finite stay out of the product. Only their own sums become NaN.
+    """
     rows = t.flatten(1)
     is_finite = rows.abs() < torch.inf
     sums = one_hot @ rows.masked_fill(~is_finite, 0.0)
@@ -65,7 +69,8 @@ class HpuDecode(BridgeKernels):
         """k and v are `[entries, block_size, Hkv, D]`."""
         tokens = torch.arange(len(q), dtype=torch.int32, device=q.device)
         owners = (blocks.token[:, None] == tokens).to(q.dtype)
-        queries, keys = summed(owners, scale * q).unflatten(1, (k.shape[2], -1)), k.permute(0, 2, 3, 1)
+        queries = summed(owners, scale * q).unflatten(1, (k.shape[2], -1))
+        keys = k.permute(0, 2, 3, 1)
         if wants_float32_softmax():
             self.ran("float32 scores", fused=False)
             queries, keys = queries.float(), keys.float()
@@ -85,21 +90,22 @@ class HpuDecode(BridgeKernels):
 
     def block_shares(self, peaks: Tensor, sums: Tensor, token: Tensor, owners: Tensor) -> Tensor:
         """The factor that puts each block's weights in proportion to those of its token's other blocks."""
-        if self.chip == "GAUDI3" and self.release >= (1, 22) and has_fused_adjustment() and not wants_float32_softmax():
+        tokens = owners.shape[1]
+        has_kernel = self.chip == "GAUDI3" and self.release >= (1, 22) and has_fused_adjustment()
+        if has_kernel and not wants_float32_softmax():
             self.ran("block_softmax_adjustment", fused=True)
             peaks, sums = peaks.unsqueeze(-1), sums.unsqueeze(-1)
-            shares: Tensor = torch.ops.hpu.block_softmax_adjustment(
-                peaks, sums, token, owners.shape[1], list(peaks.shape)
-            )
+            shares: Tensor = torch.ops.hpu.block_softmax_adjustment(peaks, sums, token, tokens, list(peaks.shape))
             return shares.squeeze(-1)
-        factors = (peaks - self.highest_of_token(peaks, token, owners.shape[1])).exp().to(sums.dtype)
+        factors = (peaks - self.highest_of_token(peaks, token, tokens)).exp().to(sums.dtype)
         sums = sums * factors
         totals = summed(owners, summed(owners.T, sums))
         return factors / torch.maximum(totals, sums)
 
     def highest_of_token(self, peaks: Tensor, token: Tensor, count: int) -> Tensor:
         # Padding gets a row of its own, the first.
-        rows, highest = token + 1, peaks.new_full((count + 1, *peaks.shape[1:]), -torch.inf)
+        rows = token + 1
+        highest = peaks.new_full((count + 1, *peaks.shape[1:]), -torch.inf)
         if self.chip == "GAUDI":  # It has no `index_reduce_`.
             self.ran("scatter_reduce_", fused=False)
             highest.scatter_reduce_(0, rows.long()[:, None, None, None].expand_as(peaks), peaks, "amax")

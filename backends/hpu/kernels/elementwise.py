@@ -43,9 +43,11 @@ class HpuElementwise(BridgeKernels):
         sections_interleaved: bool = False,
     ) -> Tensor:
         self.ran("apply_rotary_pos_emb", fused=True)
-        kernels, width = bridge("hpex.kernels"), 2 * cos.shape[1]
+        kernels = bridge("hpex.kernels")
+        width = 2 * cos.shape[1]
         mode = kernels.RotaryPosEmbeddingMode["PAIRWISE" if interleaved else "BLOCKWISE"]
         rows = (table_rows(table, positions, sections, sections_interleaved)[:, None] for table in (cos, sin))
+        # The kernel wants an angle for each element, so each is repeated: side by side, or in both halves.
         cos, sin = (torch.stack([row, row], -1 if interleaved else -2).flatten(-2) for row in rows)
         turned: Tensor = kernels.apply_rotary_pos_emb(x[..., :width], cos, sin, None, 0, mode)
         return turned if width == x.shape[-1] else torch.cat([turned, x[..., width:]], -1)

@@ -30,7 +30,7 @@ def overload_for(
     """The overload that computes this function, if the release has one."""
     if activation == "silu" and limit is not None and beta == 1 and biases == 2:
         wanted = GPT_OSS
-    elif activation in ACTIVATIONS and (limit, alpha, beta, biases) == (None, 1, 0, 0):
+    elif activation in ACTIVATIONS and limit is None and alpha == 1 and beta == 0 and biases == 0:
         wanted = FP8_DYNAMIC if format == "fp8" else PLAIN
     else:
         return None
@@ -133,13 +133,18 @@ class HpuExperts(HpuMatmul):
         channels = list(zip(codes, scales, strict=True))
         if scales.shape[1:] != (codes.shape[1], 1):
             self.ran("requantize the blocks per channel", fused=False)
-            channels = [self.quantize_rows(dequantized_blocks(*each, BLOCK, torch.bfloat16)) for each in channels]
+            channels = [
+                self.quantize_rows(dequantized_blocks(weight, scale, BLOCK, torch.bfloat16))
+                for weight, scale in channels
+            ]
         return {name: [weight for weight, _ in channels], f"d_scale_{name}": [scale[:, 0] for _, scale in channels]}
 
     def mix(
         self, overload: str, ids: Tensor, weights: Tensor, lists: dict[str, list[Tensor]], arguments: dict[str, Any]
     ) -> Tensor:
-        count, is_remote = len(lists["w12"]), ids < 0
+        """Call the op. An id of -1 stands for an expert of another rank."""
+        count = len(lists["w12"])
+        is_remote = ids < 0
         if self.serves_by_graph:
             self.ran(f"mixture_of_experts.{overload}", fused=True)
         else:

@@ -14,6 +14,8 @@ from backends.spec import Unsupported
 NUDGE = 1e-8
 #: int4 codes in an int32.
 NIBBLES = 8
+#: The zero point of int4 weights that come without any.
+MIDDLE_CODE = 8
 
 
 def require_copyable(weight: Tensor) -> None:
@@ -30,7 +32,9 @@ def packed(codes: Tensor) -> Tensor:
 def dequantized_blocks(codes: Tensor, scales: Tensor, block: int, dtype: torch.dtype) -> Tensor:
     """A matrix with a scale for each square block. As in vLLM, both are first converted to `dtype`."""
     rows, columns = codes.shape
-    return codes.to(dtype) * per_element(per_element(scales.to(dtype), block, columns, 1), block, rows, 0)
+    weights = codes.to(dtype)
+    by_column = per_element(scales.to(dtype), block, columns, 1)
+    return weights * per_element(by_column, block, rows, 0)
 
 
 class HpuMatmul(BridgeKernels):
@@ -100,7 +104,7 @@ class HpuMatmul(BridgeKernels):
             return dequantized(codes, "int4", scales, zeros).to(scales.dtype).T.contiguous()
         if zeros is None:
             # To the kernel, no zeros means 0.
-            zeros = torch.full(scales.shape, 8, dtype=torch.int32, device=scales.device)
+            zeros = torch.full(scales.shape, MIDDLE_CODE, dtype=torch.int32, device=scales.device)
         weight: Tensor = torch.ops.hpu.convert_from_uint4(
             packed(codes), scales.T.contiguous(), packed(zeros), scales.dtype
         )

@@ -23,11 +23,20 @@ BATCH = 256
 def copy_live(pool: Tensor, slots: Tensor, rows: Tensor) -> None:
     """`put_live` without indexing, which Gaudi's compiler lacks, or `where`, which early releases lack for fp8."""
     is_live = slots >= 0
-    source, any_live = live_rows(is_live), is_live.int().amax()
+    source = live_rows(is_live)
+    any_live = is_live.int().amax()
     places = slots.index_select(0, source).clamp(min=0).long()
-    # With no live row, every place is the first slot, which gets back what it holds.
+    # With no live row, every place is the first slot, which gets back what it holds: the row after the new ones.
     source = source * any_live + len(rows) * (1 - any_live)
     pool.index_copy_(0, places, torch.cat([rows, pool[:1]]).index_select(0, source))
+
+
+def blocks_in_use(block_table: Tensor, seq_lens: Tensor, size: int) -> tuple[Tensor, Tensor]:
+    """The blocks that a batch reads, and on the host its table for a cache that holds just these, in this order."""
+    is_used = torch.arange(block_table.shape[1]) * size < seq_lens.cpu()[:, None]
+    cells = indices(is_used.flatten().nonzero()[:, 0].tolist(), block_table)
+    places = is_used.flatten().cumsum(0) - 1
+    return block_table.flatten().index_select(0, cells), places.int().view(is_used.shape)
 
 
 def require_fp8(cache: Tensor, scale: float | None) -> None:
@@ -52,14 +61,17 @@ class HpuPaged(HpuAttention, HpuDecode):
         window: int | None = None,
         sinks: Tensor | None = None,
     ) -> Tensor:
-        """Each token has a table of its own, and its keys end at `ends`."""
+        """Each token has a table of its own, and its keys end at `ends`. `fetch_both` reads blocks of k and v."""
         self.ran(BY_BLOCK, fused=False)
-        size, step, results = cache.shape[1], BATCH, []
         if not len(q) or not tables.shape[1]:
             return q.new_zeros(*q.shape[:2], value_size)
+        size = cache.shape[1]
+        step = BATCH
         if self.static:
             tables, ends = paging.within_window(tables, ends, window, size)
-            step = min(step, max(1, paging.GATHERED // (tables.shape[1] * math.prod(cache.shape[1:]))))
+            gathered_each = tables.shape[1] * math.prod(cache.shape[1:])
+            step = min(BATCH, max(1, paging.GATHERED // gathered_each))
+        results = []
         for start in range(0, len(q), step):
             part = slice(start, start + step)
             blocks = blocks_to_decode(tables[part], ends[part], size, window, padded=self.static)
@@ -103,11 +115,10 @@ class HpuPaged(HpuAttention, HpuDecode):
             return self.decode(q, k_cache, q.shape[2], fetch_both, tables, ends, scale, window, sinks)
 
         if k_scale is not None:
-            # The blocks in use become a small cache of q's dtype, with a table of its own.
-            is_used = torch.arange(block_table.shape[1]) * k_cache.shape[1] < seq_lens.cpu()[:, None]
-            cells = indices(is_used.flatten().nonzero()[:, 0].tolist(), q)
-            k_cache, v_cache = fetch_both(block_table.flatten().index_select(0, cells))
-            block_table = (is_used.flatten().cumsum(0) - 1).int().view(is_used.shape).to(q.device)
+            # Only the blocks in use are converted to q's dtype.
+            ids, small_table = blocks_in_use(block_table, seq_lens, k_cache.shape[1])
+            k_cache, v_cache = fetch_both(ids)
+            block_table = small_table.to(q.device)
         return super().paged_attention(
             q,
             k_cache,
