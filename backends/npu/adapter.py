@@ -2,26 +2,17 @@
 
 This has never run on a card. `kernels/__init__.py` lists the kernels and their limits.
 
-Cards:
+A card's id is its logical id. Choose cards with `ASCEND_RT_VISIBLE_DEVICES`. Where CANN has it,
+`aclrtGetLogicDevIdByUserDevId` shows which card a process holds. Several processes may use one card, and on A2 and A3
+they can share tensors, from driver 25.3 and CANN 8.3. Collectives use HCCL.
 
-- Card id: Logical id.
-- Your own choice of cards: `ASCEND_RT_VISIBLE_DEVICES`.
-- The card held is read from: `aclrtGetLogicDevIdByUserDevId`, where CANN has it.
-- Processes per card: Several.
-- Tensors shared between processes: A2 and A3, from driver 25.3 and CANN 8.3.
-- Collectives: HCCL.
-- Dtypes left out: float64; fp8 before the 950; bfloat16 where torch-npu says so.
-- Fallback to the host: Forbidden by `TORCH_NPU_FALLBACK_CPU_DISABLE=1`; older releases' warning is read from stderr.
+float64 is left out. So is fp8 before the 950, and bfloat16 where torch-npu says so. `TORCH_NPU_FALLBACK_CPU_DISABLE=1`
+forbids a fallback to the host. Older releases only warn of one, and that warning is read from stderr.
 
-Modes:
-
-- `--all-modes` adds: `graph` and `compiled`.
-- `graph`: `NPUGraph`. Before each replay the lengths are read, and attention is then issued again with
-  `graph_task_update_begin`.
-- `compiled`: `npugraph_ex`, or else TorchAir, set as in the engine: it rewrites and fuses ops, and launches them one by
-  one.
-- Kept out of the compiled region, as in the engine: `attention`, `paged_attention`, `latent_attention` and
-  `write_kv_cache`.
+`--all-modes` adds `graph` and `compiled`. `graph` uses `NPUGraph`: before each replay the lengths are read, and
+attention is then issued again with `graph_task_update_begin`. `compiled` uses `npugraph_ex`, or else TorchAir, set as
+in the engine: it rewrites and fuses ops, and launches them one by one. Also as in the engine, the methods in
+`ATTENTION` stay out of the compiled region.
 """
 
 import ctypes
@@ -39,13 +30,13 @@ from backends import machine
 from backends.base import Backend
 from backends.compiling import first_line
 from backends.graphs import capture_on
-from backends.npu import host
+from backends.npu import cann, host
+from backends.npu.host import VISIBLE
 from backends.npu.kernels import NpuKernels
 from backends.npu.kernels.lengths import HostSide
 from backends.opaque import compile_around
 from backends.spec import Card, Finding, Reading, Traits, Unsupported
 
-VISIBLE = "ASCEND_RT_VISIBLE_DEVICES"
 ALLOCATOR = "PYTORCH_NPU_ALLOC_CONF"
 #: Settings of the allocator beside which the engine does not ask for expandable segments.
 OWN_SEGMENTS = ("expandable_segments", "max_split_size_mb", "garbage_collection_threshold")
@@ -67,7 +58,7 @@ def allocator_settings() -> str:
     given = os.environ.get(ALLOCATOR, "")
     if any(name in given for name in OWN_SEGMENTS):
         return given
-    return ",".join(filter(None, [given, "expandable_segments:True"]))
+    return f"{given},expandable_segments:True" if given else "expandable_segments:True"
 
 
 def compiler() -> dict[str, Any]:
@@ -122,10 +113,14 @@ class NpuBackend(NpuKernels, Backend):
         ids = re.findall(r"\d+", os.environ[VISIBLE]) if VISIBLE in os.environ else range(count)
         return [Card(index, str(int(ids[index])), self.runtime.get_device_name(index)) for index in range(count)]
 
+    def family_of(self, index: int) -> str:
+        """Empty for a chip that is not known."""
+        family = cann.family(self.runtime.get_device_name(index))
+        return family.name if family else ""
+
     @property
     def serving_modes(self) -> tuple[str, ...]:  # type: ignore[override]
-        family = host.family(self.runtime.get_device_name(0))
-        return () if family and family.name in EAGER_ONLY else ("graph", "compiled")
+        return () if self.family_of(0) in EAGER_ONLY else ("graph", "compiled")
 
     def stack(self) -> dict[str, str]:
         return host.versions()
@@ -135,8 +130,8 @@ class NpuBackend(NpuKernels, Backend):
 
     def acquire(self, index: int) -> None:
         super().acquire(index)
-        family = host.family(self.runtime.get_device_name(index))
-        self.family, self.toolkit = family.name if family else "", release("toolkit")
+        self.family = self.family_of(index)
+        self.toolkit = release("toolkit")
         if self.is_310p:
             self.runtime.set_compile_mode(jit_compile=False)
         if self.is_310p or self.is_a2_or_a3:
@@ -158,7 +153,7 @@ class NpuBackend(NpuKernels, Backend):
         if self.family not in ("950", ""):
             dtypes -= {"float8_e4m3fn", "float8_e5m2"}
         capabilities = {"shared", "visibility", "collectives", "e4m3-448"}
-        if self.family in ("A2", "A3") and release("driver") >= (25, 3) and self.toolkit >= (8, 3):
+        if self.is_a2_or_a3 and release("driver") >= (25, 3) and self.toolkit >= (8, 3):
             capabilities.add("ipc")
         name = self.runtime.get_device_name(self.device.index)
         return Traits(name, self.memory().total, frozenset(dtypes), frozenset(capabilities))

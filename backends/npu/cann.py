@@ -49,14 +49,18 @@ def family(soc: str) -> Family | None:
 
 def home() -> Path | None:
     named = os.environ.get("ASCEND_HOME_PATH") or os.environ.get("ASCEND_TOOLKIT_HOME")
-    return next((machine.path(name) for name in ([named] if named else USUAL_HOMES) if machine.exists(name)), None)
+    candidates = [named] if named else list(USUAL_HOMES)
+    return next((machine.path(name) for name in candidates if machine.exists(name)), None)
 
 
 def package_release(name: str) -> str:
     """The version in `<home>/<arch>-linux/ascend_<name>_install.info`."""
     root = home()
     folders = machine.entries(root, r"\w+-linux") if root else []
-    return next(filter(None, (machine.setting(f / f"ascend_{name}_install.info", "version") for f in folders)), "")
+    for folder in folders:
+        if version := machine.setting(folder / f"ascend_{name}_install.info", "version"):
+            return version
+    return ""
 
 
 def component_release(name: str) -> str:
@@ -66,9 +70,14 @@ def component_release(name: str) -> str:
 
 def kernel_folders() -> list[Path]:
     """One folder per family that has kernels, in each place where the loader looks."""
-    root, opp = home(), os.environ.get("ASCEND_OPP_PATH")
-    places = [machine.path(opp)] if opp else [root / "opp"] if root else []
-    places += [root / "opp_latest"] if root else []
+    root = home()
+    places = []
+    if named := os.environ.get("ASCEND_OPP_PATH"):
+        places.append(machine.path(named))
+    elif root:
+        places.append(root / "opp")
+    if root:
+        places.append(root / "opp_latest")
     return [folder for place in places for folder in machine.entries(place / KERNEL_CONFIG)]
 
 
@@ -100,29 +109,45 @@ def kernels(soc: str) -> list[Finding]:
 
 
 def software() -> list[Finding]:
-    """Check the toolkit's environment, and the versions of its layers against each other."""
-    found = []
-    if home() is None or not os.environ.get("ASCEND_OPP_PATH"):
-        found.append(signatures.NO_TOOLKIT.finding("ASCEND_OPP_PATH is not set" if home() else "no toolkit was found"))
-    elif not os.environ.get("ATB_HOME_PATH"):
-        found.append(signatures.NO_ATB.finding("ATB_HOME_PATH is not set", "warning"))
-    plugin, torch = machine.package_version("torch-npu"), machine.package_version("torch")
+    return [*unloaded_scripts(), *plugin_problems(), *release_mismatches()]
+
+
+def unloaded_scripts() -> list[Finding]:
+    """The toolkit and NNAL each have a set_env.sh, which leaves these variables behind."""
+    if home() is None:
+        return [signatures.NO_TOOLKIT.finding("no toolkit was found")]
+    if not os.environ.get("ASCEND_OPP_PATH"):
+        return [signatures.NO_TOOLKIT.finding("ASCEND_OPP_PATH is not set")]
+    if not os.environ.get("ATB_HOME_PATH"):
+        return [signatures.NO_ATB.finding("ATB_HOME_PATH is not set", "warning")]
+    return []
+
+
+def plugin_problems() -> list[Finding]:
     if not machine.installed("torch_npu"):
         step = "Install the torch-npu release that is paired with this CANN and torch."
-        found.append(Finding("npu-no-plugin", "This Python has no torch_npu package.", step))
-    elif plugin and torch and machine.release(plugin) != machine.release(torch):
-        cause, step = "torch-npu was built for another version of torch.", "Install the torch that it pins."
-        found.append(Finding("npu-torch-mismatch", cause, step, f"torch-npu {plugin}, torch {torch}"))
+        return [Finding("npu-no-plugin", "This Python has no torch_npu package.", step)]
+    plugin, torch = machine.package_version("torch-npu"), machine.package_version("torch")
+    if plugin and torch and machine.release(plugin) != machine.release(torch):
+        cause = "torch-npu was built for another version of torch."
+        step = "Install the torch that it pins."
+        return [Finding("npu-torch-mismatch", cause, step, f"torch-npu {plugin}, torch {torch}")]
+    return []
+
+
+def release_mismatches() -> list[Finding]:
+    """The versions of the stack's layers, against each other."""
+    plugin = machine.package_version("torch-npu")
     toolkit = package_release("toolkit")
     pairs = [
         (f"torch-npu {plugin} is for CANN", PAIRED.get(plugin.partition("+")[0], ""), toolkit),
         ("the kernels are for CANN", package_release("ops"), toolkit),
         ("the kernels are for operator package", component_release("opp_kernel"), component_release("opp")),
     ]
-    for claim, wanted, actual in pairs:
-        if wanted and actual and machine.release(wanted) != machine.release(actual):
-            cause = "Parts of the Ascend stack come from different CANN releases, so operators may be missing or fail."
-            step = "Install the toolkit, kernels, NNAL and torch-npu of one release."
-            evidence = f"{claim} {wanted}; {actual} is installed"
-            found.append(Finding("npu-release-mismatch", cause, step, evidence, "warning"))
-    return found
+    cause = "Parts of the Ascend stack come from different CANN releases, so operators may be missing or fail."
+    step = "Install the toolkit, kernels, NNAL and torch-npu of one release."
+    return [
+        Finding("npu-release-mismatch", cause, step, f"{claim} {wanted}; {actual} is installed", "warning")
+        for claim, wanted, actual in pairs
+        if wanted and actual and machine.release(wanted) != machine.release(actual)
+    ]

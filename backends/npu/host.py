@@ -4,16 +4,15 @@ import os
 import re
 from dataclasses import replace
 from functools import cache
+from itertools import takewhile
 from pathlib import Path
 
 from backends import machine
 from backends.diagnosis import diagnose
 from backends.npu import cann, signatures, smi
-from backends.npu.cann import Family, family
 from backends.spec import Finding, Reading, Unsupported
 
-__all__ = ["Family", "family", "findings", "telemetry", "traces", "versions"]
-
+VISIBLE = "ASCEND_RT_VISIBLE_DEVICES"
 DRIVER_INFO = "/usr/local/Ascend/driver/version.info"
 MANAGER = "/dev/davinci_manager"
 HELPER_NODES = ("/dev/devmm_svm", "/dev/hisi_hdc")
@@ -40,7 +39,7 @@ def versions() -> dict[str, str]:
 
 @cache
 def logical_ids(root: Path) -> dict[tuple[int, int], int]:
-    """Asked once per machine: each call of npu-smi is slow."""
+    """Each call of npu-smi is slow, so the answer is kept for the machine at `root`."""
     return smi.logical_ids(machine.tool("npu-smi", "info", "-m") or "")
 
 
@@ -60,14 +59,17 @@ def telemetry(card_id: str) -> Reading:
 def findings(soc: str | None = None) -> list[Finding]:
     """`soc` is the runtime's name for the chip. Without it, the names that npu-smi prints are used."""
     text = machine.tool("npu-smi", "info") or ""
-    chips, mounted = smi.chips(text), nodes()
+    chips = smi.chips(text)
+    mounted = nodes()
     names = [soc] if soc else sorted({chip.name for chip in chips})
+    # With no table, npu-smi has printed its own error. The runtime may work all the same.
+    complaints = [] if chips else [replace(finding, severity="warning") for finding in diagnose(text)]
     return [
         *device_nodes(mounted),
         *(finding for name in names for finding in cann.kernels(name)),
         *cann.software(),
         *visibility(len(mounted)),
-        *([] if chips else [replace(finding, severity="warning") for finding in diagnose(text)]),
+        *complaints,
         *health(chips),
         *machine.neighbours(smi.processes(text)),
         *machine.shared_memory(len(mounted)),
@@ -85,16 +87,20 @@ def device_nodes(mounted: list[Path]) -> list[Finding]:
 
 
 def visibility(count: int) -> list[Finding]:
-    value = os.environ.get("ASCEND_RT_VISIBLE_DEVICES")
+    value = os.environ.get(VISIBLE)
     if value is None or not count:
         return []
-    readable = re.match(r"\d+(,\d+)*", value)
-    ids = [int(entry) for entry in readable[0].split(",")] if readable else []
-    none_left = not ids or ids != sorted(set(ids)) or ids[0] >= count
-    if none_left or ids[-1] >= count or (readable and readable[0] != value.rstrip(", ")):
-        evidence = f"ASCEND_RT_VISIBLE_DEVICES={value!r} with {count} devices"
-        return [signatures.VISIBILITY.finding(evidence, machine.severity(none_left))]
-    return []
+    # The runtime reads the list up to the first stray character or unknown id. What it has read must ascend.
+    match = re.match(r"\d+(,\d+)*", value)
+    readable = match[0] if match else ""
+    listed = [int(entry) for entry in readable.split(",") if entry]
+    taken = list(takewhile(lambda id: id < count, listed))
+    none_left = not taken or taken != sorted(set(taken))
+    some_lost = taken != listed or readable != value.rstrip(", ")
+    if not (none_left or some_lost):
+        return []
+    evidence = f"{VISIBLE}={value!r} with {count} devices"
+    return [signatures.VISIBILITY.finding(evidence, machine.severity(none_left))]
 
 
 def health(chips: list[smi.Chip]) -> list[Finding]:

@@ -73,7 +73,11 @@ SIGNATURES = (
             r"stream resources are insufficient",
             r"alloc sq cq fail",
         ),
-        details=(Detail(r"alloc sq cq fail", "This wording points to an old driver: try HDK 25.5.1 or later.", True),),
+        details=(
+            Detail(
+                r"alloc sq cq fail", "This wording points to an old driver: try HDK 25.5.1 or later.", anywhere=True
+            ),
+        ),
     ),
     Signature(
         "npu-host-fallback",

@@ -18,12 +18,30 @@ class Chip:
 
 
 def rows(text: str) -> list[list[str]]:
-    return [[cell.strip() for cell in line.strip().strip("|").split("|")] for line in text.splitlines() if "|" in line]
+    lines = [line.strip().strip("|") for line in text.splitlines() if "|" in line]
+    return [[cell.strip() for cell in line.split("|")] for line in lines]
 
 
 def number(word: str) -> float | None:
     """A missing value is printed as `-` or `NA`."""
     return float(word) if re.fullmatch(r"-?\d+(\.\d+)?", word) else None
+
+
+def memory(cell: str) -> tuple[int, int] | tuple[None, None]:
+    """Bytes in use and in all. The cell has a pair for each kind of memory, and HBM, where there is any, comes last."""
+    for used, total in reversed(re.findall(r"(\d+) */ *(\d+)", cell)):
+        if int(total):
+            return int(used) * MIB, int(total) * MIB
+    return None, None
+
+
+def reading(sensors: str, usage: str) -> Reading:
+    """From the last cell of a chip's first row, which starts with power and temperature, and that of its second."""
+    values = map(number, sensors.split())
+    watts = next(values, None)
+    celsius = next(values, None)
+    used, total = memory(usage)
+    return Reading(watts=watts, celsius=celsius, memory_used=used, memory_total=total)
 
 
 def chips(text: str) -> list[Chip]:
@@ -35,13 +53,15 @@ def chips(text: str) -> list[Chip]:
         head = re.fullmatch(r"(\d+) +(.*[A-Za-z].*|\d{3,})", " ".join(first[:-2]))
         if head is None or len(second) != len(first):
             continue
-        power, celsius = [*first[-1].split(), "", ""][:2]
-        # HBM, where there is any, is the last pair.
-        pairs = [(int(used), int(total)) for used, total in re.findall(r"(\d+) */ *(\d+)", second[-1]) if int(total)]
-        used, total = (size * MIB for size in pairs[-1]) if pairs else (None, None)
-        reading = Reading(watts=number(power), celsius=number(celsius), memory_used=used, memory_total=total)
-        chip = re.match(r"\d+", second[0])
-        found.append(Chip(int(head[1]), int(chip[0]) if chip else 0, head[2], first[-2], reading))
+        chip_id = re.match(r"\d+", second[0])
+        chip = Chip(
+            card=int(head[1]),
+            chip=int(chip_id[0]) if chip_id else 0,
+            name=head[2],
+            health=first[-2],
+            reading=reading(first[-1], second[-1]),
+        )
+        found.append(chip)
     return found
 
 

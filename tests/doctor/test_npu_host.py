@@ -3,7 +3,7 @@ import shutil
 import pytest
 
 from backends import Unsupported
-from backends.npu import NpuBackend, host, smi
+from backends.npu import NpuBackend, cann, host, smi
 
 HOME = "/usr/local/Ascend/ascend-toolkit/latest"
 CONFIG = f"{HOME}/opp/built-in/op_impl/ai_core/tbe/kernel/config"
@@ -73,15 +73,17 @@ def verdicts(soc=None):
     return {finding.id: finding.severity for finding in host.findings(soc)}
 
 
+def as_printed(chip):
+    reading = chip.reading
+    memory = reading.memory_used / 2**20, reading.memory_total / 2**20
+    return chip.card, chip.chip, chip.name, reading.watts, reading.celsius, *memory
+
+
 @pytest.mark.parametrize(("table", "expected"), LAYOUTS.values(), ids=LAYOUTS)
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 def test_every_layout_of_npu_smi(table, expected, newline):
     chips = smi.chips((HEAD + table).replace("\n", newline))
-    assert [
-        (c.card, c.chip, c.name, r.watts, r.celsius, r.memory_used / 2**20, r.memory_total / 2**20)
-        for c in chips
-        for r in [c.reading]
-    ] == expected
+    assert [as_printed(chip) for chip in chips] == expected
 
 
 def test_telemetry_is_by_logical_id(ascend):
@@ -105,7 +107,7 @@ def test_telemetry_is_by_logical_id(ascend):
     ],
 )
 def test_families(names, folder):
-    assert {getattr(host.family(name), "folder", None) for name in names.split()} == {folder}
+    assert {getattr(cann.family(name), "folder", None) for name in names.split()} == {folder}
 
 
 def test_a_healthy_server(ascend):
@@ -187,6 +189,8 @@ def test_a_script_that_was_not_sourced(ascend, monkeypatch, unset, expected):
         ("4", "error"),
         ("0, 1", "warning"),
         ("0,2", "warning"),
+        ("0,7,1", "warning"),
+        ("1,0,7", "error"),
     ],
 )
 def test_visible_devices(ascend, monkeypatch, value, severity):

@@ -1,13 +1,13 @@
 """Dense and packed attention, and the merge of two results."""
 
-from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from backends.kernels import visible_keys
-from backends.npu.kernels.infer import EXPANDED, GIVEN_MASK, LONGEST_DECODE, MOST_SEQUENCES, NpuInfer
+from backends.npu.kernels.common import steps
+from backends.npu.kernels.infer import EXPANDED, GIVEN_MASK, LONGEST_DECODE, MOST_HEADS, MOST_SEQUENCES, NpuInfer
 from backends.preconditions import require
 from backends.spec import Unsupported
 
@@ -19,8 +19,18 @@ HIDDEN_ROWS = 2
 
 def too_few_keys(query_totals: list[int], lengths: list[int]) -> list[int]:
     """The lengths of the sequences that have more queries than keys."""
-    spans = zip(pairwise(query_totals), lengths, strict=True)
-    return [length for (start, end), length in spans if end - start > length]
+    return [length for queries, length in zip(steps(query_totals), lengths, strict=True) if queries > length]
+
+
+def in_batches(totals: list[int], most: int) -> list[list[int]]:
+    """Running totals, cut into those of at most so many sequences. Each part starts with the last one's end."""
+    sequences = len(totals) - 1
+    return [totals[first : first + most + 1] for first in range(0, max(1, sequences), most)]
+
+
+def ends_within(totals: list[int]) -> list[int]:
+    """A part's totals as both packed kernels take them: counted from its start, and without the leading 0."""
+    return [total - totals[0] for total in totals[1:]]
 
 
 class NpuAttention(NpuInfer):
@@ -38,8 +48,8 @@ class NpuAttention(NpuInfer):
         self, q: Tensor, k: Tensor, v: Tensor, layout: str, causal: bool, window: int | None, **options: Any
     ) -> Tensor:
         require("npu_fusion_attention", q, k, not_empty=True)
-        if q.shape[1] > 256:
-            raise Unsupported("Ascend's attention takes at most 256 heads")
+        if q.shape[1] > MOST_HEADS:
+            raise Unsupported(f"Ascend's attention takes at most {MOST_HEADS} heads")
         options |= self.sparsity(causal, window, "pre_tockens", "next_tockens")
         out: Tensor = self.fused("npu_fusion_attention", q, k, v, q.shape[1], layout, **options)[0]
         return out
@@ -66,7 +76,7 @@ class NpuAttention(NpuInfer):
         infers = mask is None and has_sizes and self.infer_takes(q, k.shape[1])
         if not self.is_a2_or_later or (self.static and not infers):
             # torch's own attention leads to `npu_fusion_attention`, which older chips lack and graphs do not take.
-            # This takes plain ops.
+            # The base class takes plain ops for unequal heads.
             unequal_heads = True
         # The engine has these options only in packed calls.
         if sinks is not None or lse or unequal_heads:
@@ -113,12 +123,12 @@ class NpuAttention(NpuInfer):
         if self.static:
             raise Unsupported("packed prefill reads its lengths on the host, so it stays out of graphs")
         rows, keys = cu_seqlens_q.tolist(), cu_seqlens_k.tolist()
-        lengths, is_equal = [end - start for start, end in pairwise(keys)], v.shape[2] == q.shape[2]
-        has_heads = (
-            self.infer_takes_packed(q, k.shape[1], window, sinks)
-            if is_equal
-            else self.infer_takes_expanded(q, v, sinks)
-        )
+        lengths = steps(keys)
+        is_equal = v.shape[2] == q.shape[2]
+        if is_equal:
+            has_heads = self.infer_takes_packed(q, k.shape[1], window, sinks)
+        else:
+            has_heads = self.infer_takes_expanded(q, v, sinks)
         has_keys = len(k) > 0 and (not causal or self.infer_takes_lengths(rows, lengths))
         # Whether the kernel's log-sum-exp counts the sink is not documented.
         infers = has_heads and has_keys and not (lse and sinks is not None)
@@ -128,12 +138,10 @@ class NpuAttention(NpuInfer):
             return super().varlen_attention(
                 q, k, v, cu_seqlens_q, cu_seqlens_k, scale=scale, causal=causal, window=window, sinks=sinks, lse=lse
             )
-        batch = self.infer_batch if infers else FUSION_BATCH
 
         def call(rows: list[int], keys: list[int]) -> list[Tensor]:
             query, key, value = q[rows[0] : rows[-1]], k[keys[0] : keys[-1]], v[keys[0] : keys[-1]]
-            # Both kernels take running totals without the leading 0.
-            ends, key_ends = ([total - totals[0] for total in totals[1:]] for totals in (rows, keys))
+            ends, key_ends = ends_within(rows), ends_within(keys)
             if not infers:
                 totals = {"actual_seq_qlen": ends, "actual_seq_kvlen": key_ends}
                 return [self.fusion(query, key, value, "TND", causal, window, scale=scale, **totals)]
@@ -142,8 +150,8 @@ class NpuAttention(NpuInfer):
                 options["softmax_lse_flag"] = True
             return self._infer_packed(query, key, value, causal, window, sinks, scale=scale, **options)
 
-        parts = [slice(first, first + batch + 1) for first in range(0, max(1, len(rows) - 1), batch)]
-        results = [call(rows[part], keys[part]) for part in parts]
+        most = self.infer_batch if infers else FUSION_BATCH
+        results = list(map(call, in_batches(rows, most), in_batches(keys, most)))
         out = results[0][0] if len(results) == 1 else torch.cat([result[0] for result in results])
         if not lse:
             return out

@@ -1,20 +1,23 @@
 """Attention on the 310P: ATB's kernels, in float16 and over caches in NZ."""
 
+import math
 from functools import cached_property
-from itertools import accumulate, pairwise
+from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from backends.kernels import visible_keys
-from backends.npu.kernels.common import ND, is_copyable
-from backends.npu.kernels.infer import TRIANGLE
+from backends.npu.kernels.common import ND, is_copyable, steps
+from backends.npu.kernels.infer import MOST_HEADS, TRIANGLE
 from backends.npu.kernels.paged import ATB, NpuPaged
 from backends.spec import Unsupported
 
 FLASH, FLASH_V3, SPLIT_FUSE = "_npu_flash_attention", "_npu_flash_attention_v3", "_npu_paged_attention_splitfuse_v2"
 TILE = 16
+#: The side of a whole mask is rounded up to a multiple of this.
+MASK_STEP = 128
 #: The most elements of one head in a block, and the largest block in prefill.
 BLOCK_ELEMENTS, PREFILL_BLOCK = 128 * 128, 128
 #: The most sequences in one prefill, and the longest one for which a whole mask is made.
@@ -33,22 +36,21 @@ def additive_triangle(size: int, hidden: float) -> Tensor:
     return torch.full((size, size), hidden, dtype=torch.float16).triu(1)
 
 
-def steps(totals: Tensor) -> list[int]:
-    return [end - start for start, end in pairwise(totals.tolist())]
-
-
 def as_pages(lengths: list[int], block: int) -> tuple[Tensor, Tensor]:
     """For packed keys: the row that goes to each slot of a cache, and the table. Spare slots repeat a last key."""
-    counts = [-(-length // block) for length in lengths]
-    spans = zip(accumulate([0, *lengths]), lengths, counts, strict=False)
-    rows = torch.cat([start + torch.arange(count * block).clamp(max=length - 1) for start, length, count in spans])
-    table = torch.tensor([0, *accumulate(counts[:-1])])[:, None] + torch.arange(max(counts))
-    return rows, table.clamp(max=sum(counts) - 1).int()
+    counts = [math.ceil(length / block) for length in lengths]
+    rows = []
+    for start, length, count in zip(accumulate([0, *lengths[:-1]]), lengths, counts, strict=True):
+        rows.append(start + torch.arange(count * block).clamp(max=length - 1))
+    first_blocks = torch.tensor([0, *accumulate(counts[:-1])])
+    table = first_blocks[:, None] + torch.arange(max(counts))
+    return torch.cat(rows), table.clamp(max=sum(counts) - 1).int()
 
 
 def attend_lone(q: Tensor, k: Tensor, v: Tensor, scale: float, visible: Tensor | None) -> Tensor:
     """One query a sequence, by products and sums of elements, which do stay in float32."""
-    k, v, grouped = k.float(), v.float(), (k.shape[1], -1)
+    k, v = k.float(), v.float()
+    grouped = (k.shape[1], -1)
     scores = torch.stack([(k * row).sum(3) for row in q.float().unflatten(1, grouped).unbind(2)], 2)
     scores = scores.flatten(1, 2)[:, :, None] * scale
     if visible is None:
@@ -89,11 +91,13 @@ class Npu310pAttention(NpuPaged):
         if causal and self.has_fixed_masks(FLASH_V3):
             kernel, mask = FLASH_V3, self.tiled_triangle
         elif max(lengths) <= LONGEST_MASKED:
-            square = additive_triangle(-(-max(lengths) // 128) * 128, -torch.inf if causal else 0.0)
+            side = math.ceil(max(lengths) / MASK_STEP) * MASK_STEP
+            square = additive_triangle(side, -torch.inf if causal else 0.0)
             kernel, mask = FLASH, self.tiled(in_tiles(square[None].to(self.device)))
         else:
             raise Unsupported(f"{FLASH} needs a whole mask, which is made for up to {LONGEST_MASKED} tokens")
-        out, heads = q.new_empty(q.shape), {"num_heads": q.shape[1], "num_kv_heads": k.shape[1]}
+        out = q.new_empty(q.shape)
+        heads = {"num_heads": q.shape[1], "num_kv_heads": k.shape[1]}
         seq_len = torch.tensor(lengths, dtype=torch.int32)
         self.fused(kernel, query=q, key=k, value=v, mask=mask, seq_len=seq_len, scale_value=scale, out=out, **heads)
         return out
@@ -103,14 +107,14 @@ class Npu310pAttention(NpuPaged):
         return {"key_cache": self.tiled(in_tiles(k_cache)), "value_cache": self.tiled(in_tiles(v_cache))}
 
     def _paged(self, kernel: str, q: Tensor, k_cache: Tensor, v_cache: Tensor, scale: float, **given: Tensor) -> Tensor:
-        out, heads = q.new_empty(q.shape), {"num_heads": q.shape[1], "num_kv_heads": k_cache.shape[2]}
-        self.fused(
-            kernel, query=q, scale_value=scale, out=out, **self._tiled_caches(k_cache, v_cache), **heads, **given
-        )
+        out = q.new_empty(q.shape)
+        heads = {"num_heads": q.shape[1], "num_kv_heads": k_cache.shape[2]}
+        caches = self._tiled_caches(k_cache, v_cache)
+        self.fused(kernel, query=q, scale_value=scale, out=out, **caches, **heads, **given)
         return out
 
     def _split_fuse_takes(self, q: Tensor, sequences: int, block: int) -> bool:
-        has_heads = q.shape[1] <= 256 and q.shape[1] * q.shape[2] <= BLOCK_ELEMENTS
+        has_heads = q.shape[1] <= MOST_HEADS and q.shape[1] * q.shape[2] <= BLOCK_ELEMENTS
         return has_heads and sequences <= PREFILL_BATCH and block <= PREFILL_BLOCK and self.has_fixed_masks(SPLIT_FUSE)
 
     def _split_fuse(
@@ -136,11 +140,12 @@ class Npu310pAttention(NpuPaged):
         """Packed sequences, if a kernel takes them. As in the engine, earlier keys are read from pages."""
         if queries == keys:
             return self._flash(q, k, v, keys, scale, causal)
-        block = PREFILL_BLOCK if q.shape[2] <= 128 else PREFILL_BLOCK // 2
+        block = PREFILL_BLOCK if q.shape[2] * PREFILL_BLOCK <= BLOCK_ELEMENTS else PREFILL_BLOCK // 2
         has_keys = all(count <= length for count, length in zip(queries, keys, strict=True))
         if not (causal and has_keys and is_copyable(k) and self._split_fuse_takes(q, len(keys), block)):
             return None
-        rows, table, lengths = (t.to(self.device) for t in (*as_pages(keys, block), torch.tensor(keys).int()))
+        rows, table = (t.to(self.device) for t in as_pages(keys, block))
+        lengths = torch.tensor(keys, dtype=torch.int32).to(self.device)
         k_cache, v_cache = (t.index_select(0, rows).unflatten(0, (-1, block)) for t in (k, v))
         return self._split_fuse(q, k_cache, v_cache, table, lengths, queries, scale)
 
@@ -183,7 +188,8 @@ class Npu310pAttention(NpuPaged):
     ) -> Any:
         is_plain = not options.get("lse") and all(options.get(name) is None for name in ("window", "softcap", "sinks"))
         if is_plain and self.atb_takes(q) and v.shape == k.shape:
-            out = self._prefill(q, k, v, steps(cu_seqlens_q), steps(cu_seqlens_k), scale, options.get("causal", False))
+            queries, keys = steps(cu_seqlens_q.tolist()), steps(cu_seqlens_k.tolist())
+            out = self._prefill(q, k, v, queries, keys, scale, options.get("causal", False))
             if out is not None:
                 return out
         return super().varlen_attention(q, k, v, cu_seqlens_q, cu_seqlens_k, scale=scale, **options)
@@ -205,12 +211,14 @@ class Npu310pAttention(NpuPaged):
         **options: Any,
     ) -> Tensor:
         self._decline_window(options.get("window"))
-        block, is_plain = k_cache.shape[1], all(value is None for value in options.values())
+        block = k_cache.shape[1]
+        is_plain = all(value is None for value in options.values())
         if is_plain and self._can_tile(q, k_cache) and q.shape[2] * block <= BLOCK_ELEMENTS:
             if cu_seqlens_q is None:
                 return self._paged(ATB, q, k_cache, v_cache, scale, block_table=block_table, context_lens=seq_lens)
             if self._split_fuse_takes(q, len(seq_lens), block):
-                return self._split_fuse(q, k_cache, v_cache, block_table, seq_lens, steps(cu_seqlens_q), scale)
+                queries = steps(cu_seqlens_q.tolist())
+                return self._split_fuse(q, k_cache, v_cache, block_table, seq_lens, queries, scale)
         options |= {"scale": scale, "cu_seqlens_q": cu_seqlens_q}
         return super().paged_attention(q, k_cache, v_cache, block_table, seq_lens, **options)
 

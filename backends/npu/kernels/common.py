@@ -1,5 +1,6 @@
 """Which chip and release the kernels run on."""
 
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -26,6 +27,11 @@ SINCE = {
 }
 
 
+def steps(totals: list[int]) -> list[int]:
+    """The lengths behind running totals that start at 0."""
+    return [end - start for start, end in pairwise(totals)]
+
+
 def is_copyable(t: Tensor) -> bool:
     return t.numel() < 2**31
 
@@ -36,7 +42,7 @@ def require_copyable(kernel: str, t: Tensor) -> None:
 
 
 class NpuCommon(TorchKernels):
-    family: str  #: The name of the chip's `host.Family`; empty for a chip newer than that table.
+    family: str  #: The name of the chip's `cann.Family`; empty for a chip newer than that table.
     toolkit: tuple[int, ...]  #: The CANN release, or nothing where it cannot be read.
     host_side: HostSide | None = None  #: Of the graph that is being made.
 
@@ -77,7 +83,7 @@ class NpuCommon(TorchKernels):
         return out
 
     def read(self, t: Tensor) -> Any:
-        """`tolist`. A graph keeps what it gives, but for the lengths that `HostSide` hands to a kernel anew."""
+        """`tolist`, also in a capture. The graph keeps these values: only the lengths in a `Task` are renewed."""
         return t.tolist() if self.host_side is None else self.host_side.read(t)
 
     def fused(self, op: str, *args: Any, **options: Any) -> Any:

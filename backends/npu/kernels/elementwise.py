@@ -21,7 +21,8 @@ class NpuElementwise(NpuCommon):
         """SwiGLU over halves, for dense layers and for experts."""
         is_silu = alpha == 1 and beta == 0
         # On the 310P each half of a row is a multiple of 64 bytes. The engine asks only half of that.
-        if is_silu and not (self.is_310p and x.shape[-1] * x.element_size() % 128):
+        has_size = not self.is_310p or x.shape[-1] * x.element_size() % (2 * 64) == 0
+        if is_silu and has_size:
             require("npu_swiglu", x, not_empty=True)
             if limit is not None:
                 self.ran("clamp, cat", fused=False)
@@ -92,11 +93,12 @@ class NpuElementwise(NpuCommon):
         sections: Sequence[int] | None = None,
         sections_interleaved: bool = False,
     ) -> Tensor:
-        size, multiple = x.shape[-1], 64 // x.element_size()
-        is_usual = sections is None and not interleaved and size == 2 * cos.shape[1] == 128
+        size, rotary_size = x.shape[-1], 2 * cos.shape[1]
+        is_usual = sections is None and not interleaved and size == rotary_size == 128
         if self.is_310p and is_usual and x.dtype == torch.float16 and x.numel() and x.shape[1] <= MOST_HEADS_310P:
             return self._rope_310p(x, positions, cos, sin)
-        has_sizes = x.numel() and size % multiple == 0 and 2 * cos.shape[1] % multiple == 0
+        multiple = 64 // x.element_size()
+        has_sizes = x.numel() and size % multiple == 0 and rotary_size % multiple == 0
         has_sections = sections is None or (list(sections) == SECTIONS and not sections_interleaved)
         if not (self.is_a2_or_later and has_sizes and has_sections):
             return super().rope(

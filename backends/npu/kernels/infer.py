@@ -19,6 +19,8 @@ V2_NAMES = {
 #: Values of `sparse_mode`. The last two count from the bottom right, and take the fixed triangle as their mask.
 GIVEN_MASK, CAUSAL, BAND = 0, 3, 4
 TRIANGLE = 2048
+#: The most query heads of any attention kernel, and the most that infer takes for each KV head.
+MOST_HEADS, LARGEST_GROUP = 256, 64
 #: The most sequences in one call, and in a packed one before CANN 9.0.
 MOST_SEQUENCES, MOST_PACKED_ONCE = 65536, 4096
 #: The most keys that infer documents for a lone query.
@@ -58,7 +60,8 @@ class NpuInfer(NpuCommon):
         """What every form of the call needs."""
         heads, size = q.shape[1], q.shape[-1]
         has_size = size % 16 == 0 and size <= 512
-        return self.is_a2_or_later and q.dtype in HALF and has_size and heads <= min(256, 64 * kv_heads)
+        has_heads = heads <= min(MOST_HEADS, LARGEST_GROUP * kv_heads)
+        return self.is_a2_or_later and q.dtype in HALF and has_size and has_heads
 
     def infer_takes_packed(
         self, q: Tensor, kv_heads: int, window: int | None, sinks: Tensor | None, block: int | None = None
@@ -66,7 +69,7 @@ class NpuInfer(NpuCommon):
         """For the layout TND, with equal head sizes. `block` is the size of the pages, if there are any."""
         if not (q.numel() and self.infer_takes(q, kv_heads) and self.infer_takes_sinks(q, q.shape[2], sinks)):
             return False
-        size, is_grouped = q.shape[2], q.shape[1] > kv_heads
+        size = q.shape[2]
         if not self.has_cann((8, 5)):
             return q.dtype == torch.bfloat16 and size == 128 and block in (None, 128) and self.has_cann((8, 3))
         has_small_blocks = block is None or block in SMALL_BLOCKS
@@ -75,15 +78,17 @@ class NpuInfer(NpuCommon):
             return has_small_blocks or (block in ALL_BLOCKS and (sinks is None or q.dtype == torch.bfloat16))
         if not self.is_a2_or_a3:
             return block is None or block in range(128, 513, 128)
-        return size <= 256 and has_small_blocks and (self.has_cann((9, 0)) or (is_grouped and window is None))
+        is_grouped = q.shape[1] > kv_heads
+        has_form = self.has_cann((9, 0)) or (is_grouped and window is None)
+        return size <= 256 and has_small_blocks and has_form
 
     def infer_takes_expanded(self, q: Tensor, v: Tensor, sinks: Tensor | None) -> bool:
         """The only unequal head sizes: those of latent attention's packed prefill."""
         has_sizes = q.numel() > 0 and (q.shape[2], v.shape[2]) == (EXPANDED + ROTARY, EXPANDED)
         has_dtype = self.has_cann((8, 3) if q.dtype == torch.bfloat16 else (8, 5))
-        return (
-            has_sizes and has_dtype and self.infer_takes(q, v.shape[1]) and self.infer_takes_sinks(q, EXPANDED, sinks)
-        )
+        if not (has_sizes and has_dtype):
+            return False
+        return self.infer_takes(q, v.shape[1]) and self.infer_takes_sinks(q, EXPANDED, sinks)
 
     def infer_takes_sinks(self, q: Tensor, value_size: int, sinks: Tensor | None) -> bool:
         if sinks is None:

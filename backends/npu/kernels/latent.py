@@ -1,20 +1,33 @@
 """Latent attention."""
 
-from itertools import pairwise
 from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor
 
-from backends.npu.kernels.common import HALF, require_copyable
+from backends.npu.kernels.common import HALF, require_copyable, steps
 from backends.npu.kernels.infer import ALL_BLOCKS, INFER_V2, LATENT, LONGEST_DECODE, ROTARY
 from backends.npu.kernels.paged import NpuPaged
 
 #: The engine sends no more queries of one sequence this way. It expands the keys of longer ones.
 MOST_QUERIES = 16
+MOST_LATENT_HEADS = 128
 
 
 class NpuLatent(NpuPaged):
+    def _infer_takes_latents(
+        self, q: Tensor, cache: Tensor, block_table: Tensor, value_size: int, lengths: list[int], ends: list[int]
+    ) -> bool:
+        _, heads, size = q.shape
+        has_heads = heads <= MOST_LATENT_HEADS and (size, value_size) == (LATENT + ROTARY, LATENT)
+        has_queries = q.numel() > 0 and q.dtype in HALF and max(steps([0, *ends]), default=0) <= MOST_QUERIES
+        block = cache.shape[1]
+        has_blocks = block in ALL_BLOCKS if self.has_cann((8, 5)) else block == 128
+        longest = block_table.shape[1] * block if self.static else max(lengths, default=0)
+        has_batch = has_blocks and self.infer_takes_pages(cache, block_table, lengths) and longest <= LONGEST_DECODE
+        has_kernel = self.has(INFER_V2) and self.can_refresh(INFER_V2)
+        return has_heads and has_queries and has_batch and has_kernel
+
     def latent_attention(
         self,
         q: Tensor,
@@ -27,16 +40,9 @@ class NpuLatent(NpuPaged):
         cu_seqlens_q: Tensor | None = None,
         indices: Tensor | None = None,
     ) -> Tensor:
-        heads, lengths, ends = q.shape[1], self.read(seq_lens), self.query_ends(q, cu_seqlens_q)
-        longest = block_table.shape[1] * cache.shape[1] if self.static else max(lengths, default=0)
-        has_heads = (
-            q.numel() and q.dtype in HALF and heads <= 128 and (q.shape[2], value_size) == (LATENT + ROTARY, LATENT)
-        )
-        has_blocks = cache.shape[1] in (ALL_BLOCKS if self.has_cann((8, 5)) else [128])
-        has_batch = has_blocks and self.infer_takes_pages(cache, block_table, lengths) and longest <= LONGEST_DECODE
-        has_queries = all(end - start <= MOST_QUERIES for start, end in pairwise([0, *ends]))
-        has_kernel = self.has(INFER_V2) and self.can_refresh(INFER_V2)
-        if not (indices is None and has_heads and has_batch and has_queries and has_kernel):
+        lengths = self.read(seq_lens)
+        ends = self.query_ends(q, cu_seqlens_q)
+        if indices is not None or not self._infer_takes_latents(q, cache, block_table, value_size, lengths, ends):
             return super().latent_attention(
                 q,
                 cache,
@@ -50,6 +56,7 @@ class NpuLatent(NpuPaged):
         require_copyable(INFER_V2, cache)
         # The engine keeps the two parts in caches of their own, and pads the heads to a power of two.
         latent, key_rope = (part.contiguous()[:, None] for part in cache.split([LATENT, ROTARY], -1))
+        heads = q.shape[1]
         padded_heads = 1 << (heads - 1).bit_length()
         padded = F.pad(q, (0, 0, 0, padded_heads - heads))
         if cu_seqlens_q is None:

@@ -58,7 +58,9 @@ class HostSide:
 
     def add(self, seq_lens: Tensor, lengths: list[int], issue: Issue) -> None:
         """`seq_lens` has to be an input of the graph, since it is read before each replay."""
-        launch, stream, event = issue(lengths), self.runtime.current_stream(), self.runtime.ExternalEvent()
+        launch = issue(lengths)
+        stream = self.runtime.current_stream()
+        event = self.runtime.ExternalEvent()
         event.wait(stream)
         event.reset(stream)
         self.runtime.graph_task_group_begin(stream)
@@ -73,7 +75,8 @@ class HostSide:
         # No kernel may be changed while the last replay still runs.
         self.runtime.current_stream().synchronize()
         lengths = [task.seq_lens.tolist() for task in self.tasks]
-        outputs, waiting = start(), self.tasks.copy()
+        outputs = start()
+        waiting = self.tasks.copy()
         with self.runtime.stream(stream):
             try:
                 for task, own in zip(self.tasks, lengths, strict=True):

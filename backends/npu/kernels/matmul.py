@@ -12,7 +12,8 @@ class NpuMatmul(NpuCommon):
         self, x: Tensor, dtype: torch.dtype, *, group: int | None = None, power_of_two: bool = False
     ) -> tuple[Tensor, Tensor]:
         is_per_token_int8 = dtype == torch.int8 and group is None and not power_of_two
-        has_kernel = self.has("npu_dynamic_quant") or (self.is_310p and self.has_cann((9, 1)) and x.shape[1] % 32 == 0)
+        has_310p_kernel = self.is_310p and self.has_cann((9, 1)) and x.shape[1] % 32 == 0
+        has_kernel = has_310p_kernel or self.has("npu_dynamic_quant")
         if not (is_per_token_int8 and x.dtype in HALF and x.numel() and has_kernel):
             return super().quantize(x, dtype, group=group, power_of_two=power_of_two)
         codes, scales = self.fused("npu_dynamic_quant", x)

@@ -1,5 +1,6 @@
 """Routing and experts."""
 
+import math
 from typing import Any
 
 import torch
@@ -15,11 +16,14 @@ NORM_TYPES = {"softmax": 0, "sigmoid": 1}
 BEST, BEST_TWO = 0, 1
 #: Values of `group_list_type`. `expert_tokens_num_type` has the same.
 TOTALS, COUNTS = 0, 1
+#: Added to the sum of a token's routing weights, before they are divided by it.
+NUDGE = 1e-20
 
 
 def gating_takes(experts: int, groups: int) -> bool:
+    """The kernel pads each group to a multiple of 32 experts, and holds 2048 in all."""
     size = experts // groups
-    padded = -(-size // 32) * 32
+    padded = math.ceil(size / 32) * 32
     return size > 2 and padded * groups <= 2048
 
 
@@ -75,12 +79,12 @@ class NpuMoe(NpuElementwise):
             group_select_mode=BEST if bias is None else BEST_TWO,
             norm_type=NORM_TYPES[scoring],
             routed_scaling_factor=1.0 if divides_later else scale,
-            eps=1e-20,
+            eps=NUDGE,
         )
         weights = weights.float()
         if divides_later:
             self.ran("sum, div", fused=False)
-            weights = weights / (weights.sum(1, keepdim=True) + 1e-20) * scale
+            weights = weights / (weights.sum(1, keepdim=True) + NUDGE) * scale
         return weights, ids
 
     def _int4_arguments(self, codes: Tensor, scales: Tensor, zeros: Tensor | None) -> dict[str, Any]:
@@ -110,6 +114,21 @@ class NpuMoe(NpuElementwise):
         # The op that packs int4 weights works on the host, and the 950 takes no scales for groups of them.
         has_format = format != "int4" or (self.is_a2_or_a3 and not self.static)
         return has_format and self.has("npu_moe_token_unpermute")
+
+    def _sort_by_expert(self, x: Tensor, ids: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
+        """A row of x for each choice, the place of each choice among those rows, and each expert's count."""
+        rows, places, counts, _ = self.fused(
+            "npu_moe_init_routing_v2",
+            x.contiguous(),
+            ids.clamp(min=0).contiguous(),
+            active_num=ids.numel(),
+            expert_num=experts,
+            active_expert_range=[0, experts],
+            expert_tokens_num_type=COUNTS,
+            expert_tokens_num_flag=True,
+            quant_mode=-1,
+        )
+        return rows, places, counts
 
     def _project(
         self,
@@ -173,8 +192,11 @@ class NpuMoe(NpuElementwise):
         zeros: tuple[Tensor, Tensor] | None = None,
         global_scales: tuple[Tensor, Tensor] | None = None,
     ) -> Tensor:
-        layers = (w_in, s_in, b_in), (w_out, s_out, b_out)
-        has_format = global_scales is None and all(grouped_matmul_takes(x.dtype, format, *layer) for layer in layers)
+        has_format = (
+            global_scales is None
+            and grouped_matmul_takes(x.dtype, format, w_in, s_in, b_in)
+            and grouped_matmul_takes(x.dtype, format, w_out, s_out, b_out)
+        )
         if not (len(x) and has_format and self._has_expert_kernels(x, w_out, format)):
             return super().experts(
                 x,
@@ -203,17 +225,7 @@ class NpuMoe(NpuElementwise):
             x, shares = x * shares, torch.ones_like(shares)
         # The kernels document a row for every choice, so another rank's goes to expert 0 with no weight.
         shares = shares.masked_fill(ids < 0, 0)
-        rows, places, counts, _ = self.fused(
-            "npu_moe_init_routing_v2",
-            x.contiguous(),
-            ids.clamp(min=0).contiguous(),
-            active_num=ids.numel(),
-            expert_num=len(w_in),
-            active_expert_range=[0, len(w_in)],
-            expert_tokens_num_type=COUNTS,
-            expert_tokens_num_flag=True,
-            quant_mode=-1,
-        )
+        rows, places, counts = self._sort_by_expert(x, ids, len(w_in))
         zeros_in, zeros_out = zeros or (None, None)
         hidden = self._project(rows, counts, w_in, b_in, s_in, zeros_in)
         if activation == "silu":

@@ -1,5 +1,6 @@
 """Attention over the paged cache, and writing to it."""
 
+import math
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from backends.npu.kernels.lengths import WORKSPACE, atb_issue, infer_issue
 from backends.spec import Unsupported
 
 ATB = "_npu_paged_attention"
-#: With a block table, these are not totals.
+#: Infer's keyword for the keys' lengths. With a block table they are plain lengths, not running totals.
 KV_LENGTHS = "actual_seq_lengths_kv"
 
 
@@ -36,7 +37,8 @@ def dense_cache(kernel: str, cache: Tensor) -> Tensor:
 class NpuPaged(NpuAttention):
     def query_ends(self, q: Tensor, cu_seqlens_q: Tensor | None) -> list[int]:
         """Running totals without the leading 0."""
-        return list(range(1, len(q) + 1) if cu_seqlens_q is None else self.read(cu_seqlens_q)[1:])
+        totals = range(len(q) + 1) if cu_seqlens_q is None else self.read(cu_seqlens_q)
+        return list(totals[1:])
 
     def can_refresh(self, kernel: str) -> bool:
         """Whether a call is eager, or torch-npu has what it takes to give a captured kernel new lengths."""
@@ -45,7 +47,7 @@ class NpuPaged(NpuAttention):
     def infer_takes_pages(self, cache: Tensor, block_table: Tensor, lengths: list[int]) -> bool:
         blocks, size = cache.shape[:2]
         # Older kernels want no fewer blocks in the cache than the batch reads, shared ones counted each time.
-        read = block_table.numel() if self.static else sum(-(-length // size) for length in lengths)
+        read = block_table.numel() if self.static else sum(math.ceil(length / size) for length in lengths)
         has_blocks = read <= blocks or (self.has_cann((8, 5)) and cache.dtype in HALF)
         return has_blocks and block_table.numel() > 0 and len(lengths) <= self.infer_batch
 
@@ -62,11 +64,32 @@ class NpuPaged(NpuAttention):
         self.host_side.add(seq_lens, options[lengths_as], issue)
         return out
 
-    def atb_pages(self, seq_lens: Tensor, lengths: list[int], **options: Any) -> None:
+    def _atb_decode(
+        self,
+        q: Tensor,
+        k_cache: Tensor,
+        v_cache: Tensor,
+        block_table: Tensor,
+        seq_lens: Tensor,
+        lengths: list[int],
+        scale: float,
+    ) -> Tensor:
+        out = q.new_empty(q.shape)
+        options = {
+            "query": q,
+            "key_cache": dense_cache(ATB, k_cache),
+            "value_cache": dense_cache(ATB, v_cache),
+            "num_kv_heads": k_cache.shape[2],
+            "num_heads": q.shape[1],
+            "scale_value": scale,
+            "block_table": block_table,
+            "out": out,
+        }
         if self.host_side is None or not self.host_side.is_capturing:
             self.fused(ATB, context_lens=torch.tensor(lengths, dtype=torch.int32), **options)
         else:
             self.host_side.add(seq_lens, lengths, atb_issue(self.ops, **options))
+        return out
 
     def _decodes_int8(self, q: Tensor, cache: Tensor, block_table: Tensor, lengths: list[int]) -> bool:
         _, size, kv_heads, head = cache.shape
@@ -94,7 +117,7 @@ class NpuPaged(NpuAttention):
         self._decline_cap(softcap)
         _, size, kv_heads, head = k_cache.shape
         lengths = self.read(seq_lens)
-        is_decode = cu_seqlens_q is None and sinks is None
+        is_plain_decode = cu_seqlens_q is None and sinks is None and window is None
         is_scaled = k_scale is not None or v_scale is not None
 
         def infer(query: Tensor, causal: bool, **options: Any) -> Tensor:
@@ -112,27 +135,14 @@ class NpuPaged(NpuAttention):
         has_form = not is_scaled and self.can_refresh(INFER if sinks is None else INFER_V2)
         if has_form and has_heads and has_keys and self.infer_takes_pages(k_cache, block_table, lengths):
             return infer(q, True, input_layout="TND", actual_seq_lengths=ends)
-        if is_scaled and is_decode and window is None and self._decodes_int8(q, k_cache, block_table, lengths):
+        if is_plain_decode and is_scaled and self._decodes_int8(q, k_cache, block_table, lengths):
             # The engine's scales are per channel, in the model's dtype.
             keys, values = (q.new_full((1, kv_heads, 1, head), factor or 1.0) for factor in (k_scale, v_scale))
             scales = {"key_antiquant_scale": keys, "value_antiquant_scale": values}
             return infer(q[:, :, None], False, input_layout="BNSD", **scales)[:, :, 0]
         has_atb = self.is_a2_or_a3 and q.dtype in HALF and q.numel() and atb_takes_pages(k_cache)
-        if is_decode and not is_scaled and window is None and has_atb and self.can_refresh(ATB):
-            out = q.new_empty(q.shape)
-            self.atb_pages(
-                seq_lens,
-                lengths,
-                query=q,
-                key_cache=dense_cache(ATB, k_cache),
-                value_cache=dense_cache(ATB, v_cache),
-                num_kv_heads=kv_heads,
-                num_heads=q.shape[1],
-                scale_value=scale,
-                block_table=block_table,
-                out=out,
-            )
-            return out
+        if is_plain_decode and not is_scaled and has_atb and self.can_refresh(ATB):
+            return self._atb_decode(q, k_cache, v_cache, block_table, seq_lens, lengths, scale)
         return super().paged_attention(
             q,
             k_cache,
