@@ -126,8 +126,10 @@ SIGNATURES = (
             catalogue(f"({'|'.join(RESULTS)})", RESULTS, "For an {}, {}."),
             Detail(r"last error:\s+([^\n]{5,160})", "Its last error: {}"),
             NCCL_WARNING,
-            Detail(r"failure \d{0,3} 'operation not supported", "On a virtual GPU, turn unified memory on.", True),
-            Detail(r"while attaching to shared", "If /dev/shm is large, try NCCL_CUMEM_HOST_ENABLE=0.", True),
+            Detail(
+                r"failure \d{0,3} 'operation not supported", "On a virtual GPU, turn unified memory on.", anywhere=True
+            ),
+            Detail(r"while attaching to shared", "If /dev/shm is large, try NCCL_CUMEM_HOST_ENABLE=0.", anywhere=True),
         ),
         symptom=True,
         logs_only=True,

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from backends.signature import Detail, Signature
 
+#: How a message says that something is not allowed, and how it says what to do.
 REFUSAL = (
     r"(n(o|')t (yet |currently )?(support|compatible(?!\swith\sinput\stensor))"
     r"|unsupported|incompatible with|only support|cannot be used)"

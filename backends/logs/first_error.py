@@ -25,6 +25,7 @@ LOOSE_CLUES = (
     r"nccl warn",
     r"fatal(?<!\wfatal)\b",
 )
+#: Messages that only pass on a failure, or follow from one.
 WRAPPER = re.compile(
     r"engine ?core (initialization failed|encountered|failed to start)|engine ?dead|engine process failed"
     r"|workerproc|worker proc|executor failed|background loop|see (the )?(stack trace|root cause)"
@@ -57,7 +58,10 @@ NEXT_FAILURE = re.compile(r"\w(Error|Exception): |Traceback ")
 MESSAGE_LINES = 12
 #: How far back a traceback's last frames are looked for.
 TRACEBACK = 800
+#: A shorter message says nothing, and a longer one is cut.
 SHORTEST, LONGEST = 8, 500
+#: How far before a match a keyword of source code may stand, and how far the start of an exception's name.
+CODE_REACH, NAME_REACH = 80, 100
 #: In a block with more wrappers than this, looking further costs more than it is likely to find.
 MOST_TRIED = 2000
 
@@ -86,8 +90,10 @@ class FirstError:
 def first_error(block: Block, clues: tuple[str, ...], start: int = 0) -> FirstError | None:
     found = filter(None, (first_of(block, clue, start) for clue in clues))
     hit = min(found, key=lambda hit: hit.start, default=None)
-    if hit is None:
-        return None
+    return with_its_frame(hit, block) if hit else None
+
+
+def with_its_frame(hit: Hit, block: Block) -> FirstError:
     at = hit.start - block.offset
     traceback = block.text[max(0, at - TRACEBACK) : at].decode()
     frames = list(FRAME.finditer(traceback))
@@ -106,7 +112,9 @@ def first_of(block: Block, clue: str, start: int) -> Hit | None:
             continue
         hit = block.hit(at, at + len(match[0].rstrip()))
         said = message(hit, str)
-        if not (CODE.search(hit.before[-80:]) or WRAPPER.search(said[:LONGEST]) or len(said) < SHORTEST):
+        if CODE.search(hit.before[-CODE_REACH:]) or WRAPPER.search(said[:LONGEST]):
+            continue
+        if len(said) >= SHORTEST:
             return hit
     return None
 
@@ -125,7 +133,7 @@ def is_at_shutdown(block: Block, at: int) -> bool:
 
 def message(hit: Hit, mask: Mask) -> str:
     """An error from its name on, without what the logger put around it."""
-    name = NAME_AT_END.findall(hit.before[-100:])[0]
+    name = NAME_AT_END.findall(hit.before[-NAME_REACH:])[0]
     rest = hit.match + hit.after.partition("\n")[0]
     line = name + rest if name else PREFIX.sub("", hit.before + rest)
     return " ".join(END_OF_JSON.sub("", mask(line)).split())

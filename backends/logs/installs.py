@@ -3,7 +3,9 @@
 from backends.signature import Detail, Signature
 
 SWALLOWED = Detail(
-    r"failed to import (?:from )?vllm[\w.]{1,40}(?::| with) ([^\n]{1,160})", "Earlier, an import failed: {}", True
+    r"failed to import (?:from )?vllm[\w.]{1,40}(?::| with) ([^\n]{1,160})",
+    "Earlier, an import failed: {}",
+    anywhere=True,
 )
 NO_AMDSMI = Detail(r"no module named 'amdsmi'", "On an AMD machine, install amdsmi first.", anywhere=True)
 

@@ -2,7 +2,8 @@
 
 from backends.signature import Detail, Signature
 
-SIZE = r"(-?[\d.]{1,12} [kmg]i?b)"
+AMOUNT = r"-?[\d.]{1,12} [kmg]i?b"
+SIZE = f"({AMOUNT})"
 NO_CACHE = (r"no available memory for the cache blocks",)
 BUDGET = (
     Detail(rf"model loading took {SIZE}", "The weights took {}.", anywhere=True),
@@ -155,7 +156,7 @@ SIGNATURES = (
         details=(
             Detail(rf"tried to allocate {SIZE}", "The request was for {}."),
             Detail(r"allocation failed for size::\d+ \(([\d.]{1,12})\)mb", "The request was for {} MB."),
-            Detail(rf"total capaci?ty of {SIZE} of which ({SIZE[1:-1]}|0 bytes) is free", "Of {}, {} were free."),
+            Detail(rf"total capaci?ty of {SIZE} of which ({AMOUNT}|0 bytes) is free", "Of {}, {} were free."),
             Detail(rf"{SIZE} total capacity;.{{0,120}}?{SIZE} free", "Of {}, {} were free."),
             Detail(
                 r"(\d{1,3}\.\d+ gib) is reserved by pytorch but unallocated",

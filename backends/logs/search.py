@@ -25,7 +25,9 @@ class Search:
         self.first: FirstError | None = None
         #: For want of that: an earlier one, or a line that calls itself an error.
         self.fallback: FirstError | None = None
+        #: The place in the log up to which the engine has survived its errors.
         self.ready = 0
+        #: The place of the first line in `STARTED`.
         self.started = 0
         for block in blocks(chunks):
             self.forget_the_survived(block)
@@ -76,7 +78,8 @@ class Search:
 
     def find_context(self, block: Block) -> None:
         for row in self.rows:
-            for clue in (*row.needs, *(detail.clue for detail in row.details if detail.anywhere)):
+            quoted = [detail.clue for detail in row.details if detail.anywhere]
+            for clue in (*row.needs, *quoted):
                 if hit := self.context.get(clue):
                     self.context[clue] = completed(hit, block)
                 elif match := next(block.matches(clue, any_level=True), None):

@@ -13,7 +13,10 @@ BLOCK = 2**20
 OVERLAP = 4096
 #: How far a line's level may stand before a match.
 REACH = 400
-
+#: How much of its line an excerpt shows before a match, and after it.
+SHOWN_BEFORE, SHOWN_AFTER = 100, 120
+#: How far into its line a level may stand, and how far before a request's text the words that announce it.
+HEADING = 120
 
 COLOUR = re.compile(rb"\x1b\[[0-9;?]*[A-Za-z]")
 # What is left of a colour in a pasted log.
@@ -27,6 +30,7 @@ NO_BREAK_SPACE = "\xa0".encode()
 SPACING = bytes.maketrans(b"\t\r\v\f", b" \n\n\n")
 # Without digits, hex ids and punctuation, a megabyte of log has few distinct lines and fewer distinct words.
 VARYING = bytes(set(range(256)) - set(b" \nghijklmnopqrstuvwxyz"))
+# These three take all but the literal words out of a clue.
 ESCAPE_OR_SET = re.compile(r"\\.|\[(\\.|[^\]])+\]")
 INNER_GROUP = re.compile(r"\([^()]*\)")
 NOT_LITERAL = re.compile(r".([?*]|\{[\d,]+\})\??|[.+?^$]")
@@ -38,6 +42,8 @@ LEVEL = re.compile(
     rb"(?P<error>\b(?:ERROR|CRITICAL|FATAL|NCCL WARN|Traceback)\b)"
     rb"|(?P<info>\bINFO\b)|(?P<warning>\b(?:DEBUG|WARNING|WARN)\b|Warning:|\[(W |warn)|\b[WI] (::|tensorflow|external))"
 )
+#: A line of information that holds one of these may relay an error.
+ERROR_MARKS = (b"rror: ", b"ERROR", b"Exception: ", b"Traceback", b"FATAL")
 EXCEPTION = re.compile(rb"\w(Error|Exception): ")
 ERROR_NAME = re.compile(rb"\w{0,40}(Error|Exception): ")
 NEXT_LINE = re.compile(rb"\n *[^\s`]")
@@ -68,10 +74,11 @@ class Hit:
         """The match with as much of its line as helps."""
         line = mask(self.before + self.match + self.after.partition("\n")[0])
         at = self.place_in(line, mask)
-        shown = line[max(0, at - 100) : at + len(self.match) + 120]
-        if at >= 100:
-            shown = "... " + line[at - 100 : at].partition(" ")[2] + shown[100:]
-        return " ".join(shown.split())
+        before, rest = line[:at], line[at : at + len(self.match) + SHOWN_AFTER]
+        if at >= SHOWN_BEFORE:
+            whole_words = before[-SHOWN_BEFORE:].partition(" ")[2]
+            before = f"... {whole_words}"
+        return " ".join((before + rest).split())
 
     def place_in(self, masked: str, mask: Mask) -> int:
         # Masking moves the match, and may even hide a part of it.
@@ -121,12 +128,26 @@ class Block:
     def is_aside(self, at: int) -> bool:
         # The name of an exception may stand at the match itself.
         name = ERROR_NAME.match(self.text, at)
-        return is_aside(self.line_before(name.end() if name else at).translate(None, DIGITS))
+        before = self.line_before(name.end() if name else at)
+        # Without their digits, most lines start alike and share one cached answer.
+        return is_aside(before.translate(None, DIGITS))
 
     def hit(self, start: int, end: int) -> Hit:
         before = self.line_before(start, OVERLAP).decode()
-        match, after = self.text[start:end].decode(), self.text[end : end + OVERLAP].decode()
-        return Hit(self.offset + start, self.offset + start - len(before), before, match, after)
+        return Hit(
+            start=self.offset + start,
+            line_start=self.offset + start - len(before),
+            before=before,
+            match=self.text[start:end].decode(),
+            after=self.text[end : end + OVERLAP].decode(),
+        )
+
+
+def overlap(raw: bytes) -> bytes:
+    """The end of a block, to be read again. It starts with a whole line where it can, so that its level is known."""
+    end = raw[-2 * OVERLAP :]
+    spare = max(0, len(end) - OVERLAP)
+    return end[end.rfind(b"\n", 0, spare) + 1 :]
 
 
 def blocks(chunks: Iterable[bytes]) -> Iterator[Block]:
@@ -135,9 +156,7 @@ def blocks(chunks: Iterable[bytes]) -> Iterator[Block]:
         raw = tail + chunk
         text = plain(raw)
         yield Block(without_requests(text), offset)
-        # It starts with a whole line where it can, so that the line's level is known.
-        tail = raw[max(0, len(raw) - 2 * OVERLAP) :]
-        tail = tail[tail.rfind(b"\n", 0, max(0, len(tail) - OVERLAP)) + 1 :]
+        tail = overlap(raw)
         offset += len(text) - len(plain(tail))
 
 
@@ -156,7 +175,7 @@ def without_requests(text: bytes) -> bytes:
         start = text.find(opening)
         while start >= 0:
             end = start + len(opening)
-            if REQUEST.search(text, max(0, start - 120), start):
+            if REQUEST.search(text, max(0, start - HEADING), start):
                 line_end = found_or(text.find(b"\n", start), len(text))
                 end = found_or(text.find(closing, start, line_end), line_end)
                 blanked[start:end] = b" " * (end - start)
@@ -171,16 +190,16 @@ def found_or(place: int, otherwise: int) -> int:
 def without_remarks(text: bytes) -> bytes:
     """Without the lines that are plainly information, which is nearly all of a long log."""
     lines = text.split(b"\n")
-    # The tests on the whole text spare the tests on each line.
-    marks = [mark for mark in (b"rror: ", b"ERROR", b"Exception: ", b"Traceback", b"FATAL") if mark in text]
-    kept = [line for line in lines if line.find(b"INFO", 0, 120) < 0]
-    for mark in marks:
-        kept += [line for line in lines if mark in line]
+    kept = [line for line in lines if line.find(b"INFO", 0, HEADING) < 0]
+    for mark in ERROR_MARKS:
+        if mark in text:  # One test of the whole text spares one of each line.
+            kept += [line for line in lines if mark in line]
     return b"\n".join(kept)
 
 
 @lru_cache(1024)
 def is_aside(before: bytes) -> bool:
+    """Whether a line that starts so goes on as a remark, a warning or quoted source code."""
     if SOURCE_CODE.search(before):
         return True
     levels = list(LEVEL.finditer(before))

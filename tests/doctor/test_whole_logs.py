@@ -6,7 +6,7 @@ from backends.diagnosis import Explanation
 from tests.doctor.samples import HERE, REPORTS, WRAPPERS, ids, read
 
 STARTUPS = {file.stem: file.read_text() for file in HERE.glob("startups/*.txt")}
-#: By a part of a report's link, its finding or its text. Any other report gets NVIDIA's.
+#: By a part of a report's link or finding. Any other report gets NVIDIA's.
 PLATFORMS = {"ascend": ("ascend", "npu-"), "gaudi": ("gaudi", "habana", "hpu-"), "amd": ("rocm", "hip")}
 WORKER = "(Worker_TP0 pid=9) ERROR 05-02 10:00:05 [multiproc_executor.py:597] "
 TRACEBACK = """\
@@ -27,9 +27,11 @@ resource_tracker.py:254: UserWarning: resource_tracker: There appear to be 1 lea
 def platform(link, finding):
     if "cuda-" in finding:
         return "nvidia"
-    return next(
-        (name for name, marks in PLATFORMS.items() if any(m in (link + finding).lower() for m in marks)), "nvidia"
-    )
+    text = (link + finding).lower()
+    for name, marks in PLATFORMS.items():
+        if any(mark in text for mark in marks):
+            return name
+    return "nvidia"
 
 
 def test_a_report_keeps_its_finding_in_a_whole_log():

@@ -32,6 +32,14 @@ def smoke_steps():
     return [spec.id for spec in every_case() if "steps/" in spec.id and spec.depth == "smoke"]
 
 
+def acquired(adapter, index=0):
+    """An instance of this class of adapter that holds a card."""
+    backend = adapter()
+    backend.load()
+    backend.acquire(index)
+    return backend
+
+
 def in_mode(adapter, mode):
     device = Local(adapter)
     device.backend.mode = mode

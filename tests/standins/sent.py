@@ -78,7 +78,9 @@ class Listener(CpuBackend):
     def __init__(self, under_test):
         super().__init__()
         self.device, self.under_test = torch.device("cpu"), under_test
-        self.calls, self.computes, self.is_within_call = {}, False, False
+        self.calls = {}
+        self.computes = False
+        self.is_within_call = False
 
     def reserve_tensor(self, shape, dtype):
         is_hollow = dtype not in INDICES and math.prod(shape) * dtype.itemsize > HOLLOW_OVER

@@ -89,7 +89,9 @@ class Sweeper:
     """One target, and the answers that it has given."""
 
     def __init__(self, target):
-        self.target, self.backend, self.answers = target, Watched(), {}
+        self.target = target
+        self.answers = {}
+        self.backend = Watched()
         self.backend.watch(target.adapter)
         with target.around():
             self.traits = target.adapter.traits()

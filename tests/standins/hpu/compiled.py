@@ -11,6 +11,7 @@ from habana_frameworks.torch._stand_in import card, kernels, support
 from torch._dynamo.backends.common import aot_autograd
 
 from backends.hpu import HpuBackend
+from tests.standins.local import acquired
 
 #: The results of the bridge's ops, as the compiler is told of them.
 RESULTS = {
@@ -42,9 +43,8 @@ def hpu_backend(module, examples, options):
             check_nodes(module.graph)
         return patch.object(card.state, "compiling", True)(lambda *args: module(*args))
 
-    return aot_autograd(fw_compiler=lower, inference_compiler=lower, keep_inference_input_mutations=True)(
-        module, examples
-    )
+    trace = aot_autograd(fw_compiler=lower, inference_compiler=lower, keep_inference_input_mutations=True)
+    return trace(module, examples)
 
 
 @cache
@@ -57,9 +57,7 @@ def install():
 
 
 def traced_on_host():
-    backend = HpuBackend()
-    backend.load()
-    backend.acquire(0)
+    backend = acquired(HpuBackend)
     backend.device = torch.device("cpu")
     install()
     return backend

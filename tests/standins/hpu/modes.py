@@ -27,10 +27,7 @@ class ReadsLengths(HpuBackend):
 
 
 def acquired(adapter=HpuBackend):
-    backend = adapter()
-    backend.load()
-    backend.acquire(0)
-    return backend
+    return local.acquired(adapter)
 
 
 @pytest.fixture

@@ -69,9 +69,9 @@ class Server:
         record = site / f"habana_torch_plugin-{self.release}.dist-info"
         record.mkdir()
         (record / "METADATA").write_text(f"Metadata-Version: 2.1\nName: habana-torch-plugin\nVersion: {self.release}\n")
-        return {
-            name: value for name, value in os.environ.items() if not name.startswith(("HABANA", "HLS", "PT_", "HCCL"))
-        } | {
+        gaudis_own = "HABANA", "HLS", "PT_", "HCCL"
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith(gaudis_own)}
+        return inherited | {
             "CONFORMANCE_STAND_IN": str(root),
             "CONFORMANCE_STATE_DIR": str(folder / "state"),
             "PYTHONPATH": os.pathsep.join(map(str, (site, REPOSITORY))),

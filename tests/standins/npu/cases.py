@@ -119,10 +119,7 @@ LIMITS = {
 
 
 def acquired():
-    backend = NpuBackend()
-    backend.load()
-    backend.acquire(1)
-    return backend
+    return local.acquired(NpuBackend, 1)
 
 
 run = partial(local.run, acquired)

@@ -9,6 +9,7 @@ from backends.cpu import CpuBackend
 from backends.npu import NpuBackend
 from backends.npu.kernels.common import NZ
 from tests.adapters import expected
+from tests.standins.local import acquired
 
 SOC, TOOLKIT = os.environ["NPU_STAND_IN_SOC"], os.environ["NPU_STAND_IN_TOOLKIT"]
 A2, IS_310P = SOC == "Ascend910B3", SOC == "Ascend310P3"
@@ -23,9 +24,7 @@ F16, F32 = torch.float16, torch.float32
 
 @pytest.fixture(scope="module")
 def npu():
-    backend = NpuBackend()
-    backend.load()
-    backend.acquire(1)
+    backend = acquired(NpuBackend, 1)
     torch.manual_seed(0)
     return backend
 
@@ -37,7 +36,9 @@ def check(npu):
         options = {name: npu.to_device(x) if torch.is_tensor(x) else x for name, x in options.items()}
         tensors = [npu.to_device(t) for t in tensors]
         got = getattr(npu, method)(*tensors, **options)
-        got = torch.stack(tensors[2:4]) if got is None else got
+        if method == "write_kv_cache":
+            _, _, k_cache, v_cache, _ = tensors
+            got = torch.stack([k_cache, v_cache])
         torch.testing.assert_close(npu.to_host(got).double(), wanted.double(), atol=1e-2, rtol=1e-2)
         assert kernel in npu.kernels_run or not A2
 
@@ -133,7 +134,7 @@ def test_swiglu_and_norm(check, shape):
 def test_int8_matmul(check, npu, monkeypatch, rows, columns):
     a, b = torch.randint(-9, 9, (5, 32)).char(), torch.randint(-9, 9, (32, 24)).char()
     scales = torch.rand(rows, 1), torch.rand(1, columns)
-    arguments = "scaled_matmul", (a, b, *scales), a.float() @ b.float() * scales[0] * scales[1], "npu_quant_matmul"
+    wanted = a.float() @ b.float() * scales[0] * scales[1]
     formats, kernel = [], npu.ops.npu_quant_matmul
 
     def noted(a, b, *args, **options):
@@ -141,7 +142,7 @@ def test_int8_matmul(check, npu, monkeypatch, rows, columns):
         return kernel(a, b, *args, **options)
 
     monkeypatch.setattr(npu.ops, "npu_quant_matmul", noted)
-    check(*arguments, out_dtype=F16)
+    check("scaled_matmul", (a, b, *scales), wanted, "npu_quant_matmul", out_dtype=F16)
     assert formats == [NZ]
 
 

@@ -4,7 +4,7 @@ The wheel runs on generated CANN libraries, with limits from CANN's and ATB's va
 pass through its own argument checks, allocator, generators and task queue. Its graph replays only the recorded kernels,
 and in a capture a read on the host raises. The wheel's own `npugraph_ex` traces the decoder whole.
 
-The Ascend stand-in also shows that the suites reject an inverted mask, top-left causal alignment and swapped arguments.
+The tests also show that the suites reject an inverted mask, top-left causal alignment and swapped arguments.
 With a 910ProB and the kernel package of an A2, the wheel's own `aclnnSwiGlu` launch fails late with `EZ1001`, and the
 suite names the cause.
 

@@ -23,10 +23,6 @@ def hlmlInit():
     _server.update(json.loads(description.read_text()))
 
 
-def hlmlShutdown():
-    _server.clear()
-
-
 def hlmlDeviceGetCount():
     if not _server:
         raise HLMLError(UNINITIALISED)

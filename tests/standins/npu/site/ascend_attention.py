@@ -9,6 +9,8 @@ from ascend_limits.atb import IS_310P, workspace_size
 from ascend_limits.infer import INFER, TRIANGLE, WORKSPACE, with_first_names
 
 INFERS = INFER, f"{INFER}_v2"
+#: How many scores are held at a time.
+MOST_SCORES = 2**22
 
 
 def softmax_attention(q, k, v, scale, hidden, sinks):
@@ -16,13 +18,17 @@ def softmax_attention(q, k, v, scale, hidden, sinks):
 
     `hidden(rows)` is True where a key takes no part. Rows with no key give zeros, and +inf for "invalid".
     """
-    out, lse = torch.zeros(*q.shape[:2], v.shape[2], dtype=q.dtype), torch.full((*q.shape[:2], 1), torch.inf)
-    k, v, step = k.float()[:, None], v.float()[:, None], max(1, 2**22 // max(1, len(q) * k.shape[1]))
+    out = torch.zeros(*q.shape[:2], v.shape[2], dtype=q.dtype)
+    lse = torch.full((*q.shape[:2], 1), torch.inf)
+    scores_a_row = max(1, len(q) * k.shape[1])
+    step = max(1, MOST_SCORES // scores_a_row)
+    k, v = k.float()[:, None], v.float()[:, None]
     for first in range(0, q.shape[1] if k.numel() else 0, step):
         rows = torch.arange(first, min(first + step, q.shape[1]))
         scores = (q[:, rows].float().reshape(len(k), 1, -1, q.shape[2]) @ k.mT).view(len(q), len(rows), -1) * scale
         mask = hidden(rows)
-        scores, invalid = scores.masked_fill(mask, -torch.inf), mask.all(-1, keepdim=True)
+        scores = scores.masked_fill(mask, -torch.inf)
+        invalid = mask.all(-1, keepdim=True)
         lse[:, rows] = scores.logsumexp(-1, keepdim=True).masked_fill(invalid, torch.inf)
         if sinks is not None:
             # As in the vendor's own test: one more score, unscaled, whose weight is dropped.
@@ -44,8 +50,10 @@ def sparse(mask, mode, before, after):
         def hidden(rows):
             if mask is None:
                 return torch.zeros(1, keys, dtype=torch.bool)
-            ahead = torch.arange(keys) - rows[:, None] - (keys - queries if mode >= 3 else 0)
-            outside = (ahead < -before) | (ahead > after) if mode in (0, 4) else (ahead > 0) & (mode != 1)
+            diagonal = keys - queries if mode >= 3 else 0
+            ahead = torch.arange(keys) - rows[:, None] - diagonal
+            is_band = mode in (0, 4)
+            outside = (ahead < -before) | (ahead > after) if is_band else (ahead > 0) & (mode != 1)
             if mode >= 2:
                 return outside
             own = mask[number % len(mask)] if mask.dim() == 4 else mask
@@ -79,7 +87,8 @@ def unpack(a, totals, key_totals):
 def from_pages(q, totals, k_cache, v_cache, table, lengths):
     for row, blocks, length in zip(spans(totals), table, lengths, strict=True):
         used = blocks[: -(-length // k_cache.shape[1])]
-        yield tuple(t.transpose(0, 1) for t in (q[row], *(c[used].flatten(0, 1)[:length] for c in (k_cache, v_cache))))
+        k, v = (cache[used].flatten(0, 1)[:length] for cache in (k_cache, v_cache))
+        yield tuple(t.transpose(0, 1) for t in (q[row], k, v))
 
 
 @computes("npu::npu_fusion_attention")

@@ -59,7 +59,8 @@ def measure(a):
 
 def check_pages(a):
     """arch22/*_tiling_check_consistency.cpp, and checkers/paged_attention_checker.cpp."""
-    table, cache = a.block_table, (a.key.transpose(1, 2) if a.key.dim() == 4 else a.key.unflatten(2, (a.kv_heads, -1)))
+    table = a.block_table
+    cache = a.key.transpose(1, 2) if a.key.dim() == 4 else a.key.unflatten(2, (a.kv_heads, -1))
     need(table.dtype == torch.int32 and table.dim() == 2 and table.numel(), "the table is int32, 2-D and not empty")
     need(len(table) == len(a.keys), "the table has a row for each sequence")
     need(cache.shape[1:] == (a.block_size, a.kv_heads, a.size), "a cache is BnBsH or BnNBsD")

@@ -52,7 +52,8 @@ def sdpa(q, k, v, mask, causal, scale, mode, lengths, side, window, sink):
     require(q.shape[0] == k.shape[0] and k.shape[:3] == v.shape[:3], "the batch does not broadcast; k and v match")
     require(q.shape[3] == k.shape[3] and q.shape[1] % k.shape[1] == 0, "head sizes match and heads divide")
     require(mode == "none" or (mode in ("fast", "fp32") and q.dtype == torch.bfloat16), f"softmax_mode {mode}")
-    (batch, heads, queries, _), keys = q.shape, k.shape[2]
+    batch, heads, queries, _ = q.shape
+    keys = k.shape[2]
     query, key = torch.arange(queries, **here)[:, None], torch.arange(keys, **here)
     if mask is not None:
         require(mask.dtype in (torch.bool, q.dtype), "a mask is boolean or of q's dtype")
@@ -67,7 +68,11 @@ def sdpa(q, k, v, mask, causal, scale, mode, lengths, side, window, sink):
         sizes = [queries, keys, *(reach for reach in window if reach >= 0)]
         require(min(queries, keys) >= 32768 and not any(size % 1024 for size in sizes), "a window needs slicing")
         require(mode != "fp32", "a window excludes the fp32 softmax")
-        rules += [key >= query - window[0]] * (window[0] >= 0) + [key <= query + window[1]] * (window[1] >= 0)
+        before, after = window
+        if before >= 0:
+            rules.append(key >= query - before)
+        if after >= 0:
+            rules.append(key <= query + after)
     undefined = torch.tensor(False, **here)
     if lengths is not None:
         require(lengths.dtype == torch.int32 and lengths.shape == (batch,), "valid_seq_len is int32 [batch]")

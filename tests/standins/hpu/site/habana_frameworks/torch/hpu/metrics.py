@@ -1,13 +1,10 @@
 from collections import Counter
-from contextlib import contextmanager
 
 from .._stand_in import card
 
 
 class CpuFallbackMetric:
-    def __init__(self, name):
-        if name != "cpu_fallback":
-            raise KeyError(name)
+    def __init__(self):
         self.before = Counter()
 
     def reset(self):
@@ -18,15 +15,8 @@ class CpuFallbackMetric:
         return [("TotalNumber", ops.total()), ("FallbackOps", dict(ops))]
 
 
-_GLOBAL = {"cpu_fallback": CpuFallbackMetric("cpu_fallback")}
+_GLOBAL = {"cpu_fallback": CpuFallbackMetric()}
 
 
 def metric_global(name):
     return _GLOBAL.get(name)
-
-
-@contextmanager
-def metric_localcontext(name):
-    metric = CpuFallbackMetric(name)
-    metric.reset()
-    yield metric
