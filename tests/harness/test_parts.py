@@ -90,9 +90,10 @@ class Node:
         self.shutting_down = True
 
 
+@pytest.mark.parametrize("cases", [7, 300])
 @pytest.mark.parametrize("workers", [1, 2, 3, 5])
-def test_the_scheduler_gives_each_card_one_worker_and_each_case_once(workers):
-    lanes = [""] * 9 + ["a"] * 7 + ["b"] * 7 + ["c"] * 2
+def test_the_scheduler_gives_each_card_one_worker_and_each_case_once(workers, cases):
+    lanes = [""] * (cases + 2) + ["a"] * cases + ["b"] * cases + ["c"] * 2
     scheduler, nodes = CardScheduling(lambda: lanes, pytest.fail), [Node() for _ in range(workers)]
     for node in nodes:
         scheduler.add_node(node)

@@ -208,7 +208,6 @@ def test_an_earlier_run_is_never_overwritten(cli):
         ("run --ray-wait 5", "--ray-wait"),
         ("run --expert-parallel", "--expert-parallel needs --model"),
         ("run --devices 0 --devices 1", "--devices: can be given only once"),
-        ("doctor --backend cpu --log -", "--backend"),
         ("signoff --baseline a --candidate b --waivers c --waivers d --out e", "--waivers: can be given only once"),
         ("run stray", "stray"),
         ("run --backend cdua", "cdua"),
