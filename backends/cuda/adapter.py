@@ -2,60 +2,39 @@
 
 This has never run on a card. `kernels/__init__.py` lists the kernels and their limits.
 
-Cards:
+A card's id is `GPU-<uuid>` or `MIG-<uuid>`, and the card that a process holds is read from its context. Choose cards
+with `CUDA_VISIBLE_DEVICES`. Several processes can share a card and its tensors, except in exclusive-process mode
+without MPS. Collectives use NCCL. Cards before Ampere have no bfloat16. No op falls back to the host.
 
-- Card id: `GPU-<uuid>` or `MIG-<uuid>`.
-- Your own choice of cards: `CUDA_VISIBLE_DEVICES`.
-- The card held is read from: The context's device.
-- Processes per card: Several; one in exclusive-process mode without MPS.
-- Tensors shared between processes: Yes.
-- Collectives: NCCL.
-- Dtypes left out: bfloat16 before Ampere.
-- Fallback to the host: None exists.
-
-Modes:
-
-- `--all-modes` adds: `graph` and `compiled`.
-- `graph`: `CUDAGraph`.
-- `compiled`: Inductor, which needs Triton and a C compiler.
-- Kept out of the compiled region, as in the engine: `attention`, `paged_attention`.
+`--all-modes` adds `graph`, which uses `CUDAGraph`, and `compiled`, which uses Inductor and needs Triton and a C
+compiler. As in the engine, `attention` and `paged_attention` stay out of the compiled region.
 """
 
-import weakref
 from collections.abc import Callable
-from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from backends.base import Backend
 from backends.cuda import driver, host
+from backends.cuda.common import CudaLikeBackend
 from backends.cuda.kernels import CUDNN, EFFICIENT, FLASH, CudaKernels
 from backends.cuda.kernels.matmul import capability, toolkit
-from backends.graphs import capture_on
 from backends.kernels import visible_keys
-from backends.opaque import compile_around
 from backends.spec import Card, Finding, Reading, Traits
 
-#: What Inductor and Triton say where they cannot work, which is no fault of a kernel.
-COMPILER_LIMITS = {
-    "working triton installation": "torch.compile needs Triton on a GPU: install the release that this torch names",
-    "Failed to find C compiler": "Triton needs a C compiler: install gcc, or name one in CC",
-    "too old to be supported by the triton": "Triton needs compute capability 7.0 or later",
-    "fp8e4nv not supported in this architecture": "Triton compiles float8_e4m3fn only from compute capability 8.9",
-}
 
-
-class CudaBackend(CudaKernels, Backend):
+class CudaBackend(CudaKernels, CudaLikeBackend):
     """torch's kernels, with the settings that vLLM serves under."""
 
     revision = 2
     device_type = "cuda"
     visibility_variable = "CUDA_VISIBLE_DEVICES"
-    collective_library = "nccl"
     forkable = True  # Importing torch leaves the driver alone.
-    serving_modes = ("graph", "compiled")
+    stated_limits = CudaLikeBackend.stated_limits | {
+        "too old to be supported by the triton": "Triton needs compute capability 7.0 or later",
+        "fp8e4nv not supported in this architecture": "Triton compiles float8_e4m3fn only from compute capability 8.9",
+    }
 
     @classmethod
     def traces(cls) -> list[str]:
@@ -84,32 +63,16 @@ class CudaBackend(CudaKernels, Backend):
         exclusive = self.held().startswith("GPU-") and host.exclusive(self.held()) and not driver.under_mps()
         sharing = {"exclusive"} if exclusive else {"shared", "ipc"}
         dtypes = self.dtypes if card.major >= 8 else self.dtypes - {"bfloat16"}
-        return Traits(
-            card.name, card.total_memory, dtypes, frozenset({"visibility", "collectives", "e4m3-448"} | sharing)
-        )
+        capabilities = frozenset({"visibility", "collectives", "e4m3-448"} | sharing)
+        return Traits(card.name, card.total_memory, dtypes, capabilities)
 
     def compile(self, fn: Callable[..., Any]) -> Callable[..., Any]:
         for fact in capability, toolkit:
             torch.compiler.assume_constant_result(fact)
-        return compile_around(self, ("attention", "paged_attention"), fn)
-
-    @cached_property
-    def idle_streams(self) -> list[Any]:
-        """Those whose graphs have gone. torch has only 32, and then hands out the first again."""
-        return []
-
-    def capture(self, fn: Callable[[], Any]) -> Callable[[], Any]:
-        # A stream for each graph: when one goes, torch frees its stream's cuBLAS workspace, whoever else still uses it.
-        stream = self.idle_streams.pop() if self.idle_streams else self.runtime.Stream()
-        graph = self.runtime.CUDAGraph()
-        weakref.finalize(graph, self.idle_streams.append, stream)
-        return capture_on(self, stream, graph, fn)
+        return super().compile(fn)
 
     def telemetry(self, card: Card) -> Reading:
         return host.telemetry(card.id)
-
-    def documented_limit(self, error: Exception) -> str | None:
-        return next((reason for text, reason in COMPILER_LIMITS.items() if text in str(error)), None)
 
 
 class CudaFlashBackend(CudaBackend):

@@ -2,38 +2,29 @@
 
 This has never run on a card. `kernels/__init__.py` lists the kernels and their limits.
 
-- Card id: The PCI address from HIP. Its last digit numbers a partition, as under CPX.
-- Your own choice of cards: `ROCR_VISIBLE_DEVICES`, and among those `HIP_VISIBLE_DEVICES` or else
-  `CUDA_VISIBLE_DEVICES`.
-- Sharing and collectives: Several processes per card, shared tensors, and RCCL.
-- fp8: `float8_e4m3fnuz` on gfx942 (MI300); `float8_e4m3fn` and `float8_e5m2` on gfx950 and gfx12, from ROCm 6.5; none
-  on others.
-- Telemetry: The driver's files in sysfs. There is no power brake, and a partition reports no power, so the `power` area
-  needs whole cards.
-- Modes: Both, as on `cuda`. In them, experts are plain ops.
+A card's id is its PCI address from HIP, whose last digit numbers a partition, as under CPX. Choose cards with
+`ROCR_VISIBLE_DEVICES`, and among those with `HIP_VISIBLE_DEVICES` or else `CUDA_VISIBLE_DEVICES`. Several processes can
+share a card and its tensors. Collectives use RCCL.
+
+gfx942 (MI300) has `float8_e4m3fnuz`. From ROCm 6.5, gfx950 and gfx12 have `float8_e4m3fn` and `float8_e5m2`. Other
+cards have no fp8.
+
+Telemetry comes from the driver's files in sysfs. There is no power brake, and a partition reports no power, so the
+`power` area needs whole cards.
+
+The modes `graph` and `compiled` are as on `cuda`, except that experts are plain ops in them.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 
-from backends.base import Backend
-from backends.cuda.adapter import CudaBackend
+from backends.cuda.common import CudaLikeBackend
 from backends.machine import release
-from backends.opaque import compile_around
 from backends.rocm import checks, driver, host, sensors, targets, visibility
 from backends.rocm.kernels import RocmKernels
 from backends.rocm.kernels.attention import prefers_ck
 from backends.spec import Card, Finding, Reading, Traits
-
-#: What torch and Triton say where they cannot work, which is no fault of a kernel.
-LIMITS = {
-    "working triton installation": "torch.compile needs Triton on a GPU: install the ROCm build that this torch names",
-    "Failed to find C compiler": "Triton needs a C compiler: install gcc, or name one in CC",
-    "or ROCm MI300+": "this torch has no fp8 matmul for this card",
-    "is only supported on AMD gpu arch": "this torch has no int4 kernel for this card",
-}
 
 
 def target_of(device: torch.device | int) -> str:
@@ -41,24 +32,19 @@ def target_of(device: torch.device | int) -> str:
     return targets.without_features(torch.cuda.get_device_properties(device).gcnArchName)
 
 
-class RocmBackend(RocmKernels, Backend):
+class RocmBackend(RocmKernels, CudaLikeBackend):
     """torch calls the device `cuda`. Records, leases and markers call it `rocm`."""
 
     device_type = "rocm"
     visibility_variable = visibility.HIP
-    collective_library = "nccl"  # torch's name for RCCL, which reads NCCL's variables too.
-    serving_modes = ("graph", "compiled")
-    # torch drives HIP's graphs with its code for CUDA's.
-    idle_streams = CudaBackend.idle_streams
-    capture = CudaBackend.capture
+    stated_limits = CudaLikeBackend.stated_limits | {
+        "or ROCm MI300+": "this torch has no fp8 matmul for this card",
+        "is only supported on AMD gpu arch": "this torch has no int4 kernel for this card",
+    }
 
     @classmethod
     def traces(cls) -> list[str]:
         return host.traces()
-
-    @property
-    def runtime(self) -> Any:
-        return torch.cuda
 
     def cards(self) -> list[Card]:
         if not torch.version.hip:
@@ -76,7 +62,8 @@ class RocmBackend(RocmKernels, Backend):
     def preflight(self) -> list[Finding]:
         found = host.findings()
         if torch.version.hip and torch.cuda.is_available():
-            found += checks.compiled_targets(torch.cuda.get_arch_list(), [target_of(c.index) for c in self.cards()])
+            needed = [target_of(card.index) for card in self.cards()]
+            found += checks.compiled_targets(torch.cuda.get_arch_list(), needed)
         return found
 
     def pin(self, cards: Sequence[Card]) -> dict[str, str]:
@@ -103,11 +90,5 @@ class RocmBackend(RocmKernels, Backend):
         capabilities = frozenset({"shared", "ipc", "visibility", "collectives", "e4m3-448"})
         return Traits(card.name, card.total_memory, self.dtypes, capabilities)
 
-    def compile(self, fn: Callable[..., Any]) -> Callable[..., Any]:
-        return compile_around(self, ("attention", "paged_attention"), fn)
-
     def telemetry(self, card: Card) -> Reading:
         return sensors.telemetry(card.id)
-
-    def documented_limit(self, error: Exception) -> str | None:
-        return next((reason for text, reason in LIMITS.items() if text in str(error)), None)

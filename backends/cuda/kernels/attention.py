@@ -1,4 +1,7 @@
-"""The three forms of attention on torch's flash, efficient and cuDNN kernels."""
+"""The three forms of attention on torch's flash, efficient and cuDNN kernels.
+
+Unlike torch's front end, FlashAttention itself aligns its triangle bottom-right.
+"""
 
 from contextlib import suppress
 from typing import Any
@@ -17,6 +20,7 @@ from backends.cuda.kernels.sdpa import (
     FLASH_PAGE,
     MOST_SEQUENCES,
     UNMASKED,
+    FusedAttention,
     as_bias,
     choose,
     empty_as_negative,
@@ -24,13 +28,20 @@ from backends.cuda.kernels.sdpa import (
     in_parts,
     longest,
     most_queries,
-    with_sinks,
+    ungrouped,
 )
-from backends.kernels import NATIVE_GQA, TorchKernels, heads_first, visible_keys
+from backends.kernels import NATIVE_GQA, heads_first, visible_keys
 from backends.spec import Unsupported
 
 
-class CudaAttention(TorchKernels):
+def suits_paged_flash(k_cache: Tensor, v_cache: Tensor, sequences: int) -> bool:
+    if "block_table" not in FLASH_ARGUMENTS or k_cache.shape[1] % FLASH_PAGE or sequences > MOST_SEQUENCES:
+        return False
+    # A cache may be too large to copy, so the gather reads one that is not aligned.
+    return not (would_fault(k_cache) or would_fault(v_cache))
+
+
+class CudaAttention(FusedAttention):
     #: The attention kernels that may run. torch's unfused one is a last resort, and only where it is listed.
     #: From Hopper on torch would prefer cuDNN's, which vLLM switches off.
     attention_kernels: tuple[SDPBackend, ...] = (FLASH, EFFICIENT, SDPBackend.MATH)
@@ -93,31 +104,19 @@ class CudaAttention(TorchKernels):
         else:
             self.require_math("no chosen kernel gives this call's log-sum-exp, which sinks need too")
             return super().attend(*call, sinks=sinks, lse=lse, unequal_heads=unequal_heads)
-        if sinks is not None:
-            self.ran("sigmoid, mul", fused=False)
-            out, log_sums = with_sinks(out, log_sums, sinks[:, None])
-        return (out, log_sums) if lse else out
+        return self.finished(out, log_sums, sinks, lse)
 
     def require_math(self, reason: str) -> None:
         """A backend that is held to one kernel must not pass on plain ops."""
         if SDPBackend.MATH not in self.attention_kernels:
             raise Unsupported(reason)
 
-    def dense_flash(
-        self, q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool, window: int | None
-    ) -> tuple[Tensor, Tensor]:
-        self.ran("_flash_attention_forward", fused=True)
-        lengths = q.shape[2], k.shape[2]
-        q, k, v = (t.transpose(1, 2) for t in (q, k, v))
-        out, log_sums = flash(q, k, v, (None, None), lengths, scale, causal, window)
-        return out.transpose(1, 2), log_sums
-
     def efficient(
         self, q: Tensor, k: Tensor, v: Tensor, scale: float, mask_type: int, bias: Tensor | None, lse: bool
     ) -> tuple[Tensor, Tensor]:
         self.ran("_efficient_attention_forward", fused=True)
         queries = q.shape[2]
-        q, k, v = (with_aligned_strides(t).transpose(1, 2) for t in (q, *self.ungrouped(q, k, v)))
+        q, k, v = (with_aligned_strides(t).transpose(1, 2) for t in (q, *ungrouped(q, k, v)))
         out, padded_log_sums, *_ = torch.ops.aten._efficient_attention_forward(
             q, k, v, bias, None, None, None, None, 0.0, mask_type, lse, scale=scale
         )
@@ -153,22 +152,18 @@ class CudaAttention(TorchKernels):
         assert visible is not None
         return self.front_end(q, k, v, scale=scale, attn_mask=visible.contiguous())
 
-    @staticmethod
-    def ungrouped(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        group = q.shape[1] // k.shape[1]
-        return (k, v) if group == 1 else (k.repeat_interleave(group, 1), v.repeat_interleave(group, 1))
-
     def front_end(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
         """`scaled_dot_product_attention`, held to the kernel that goes on the record."""
         # In many releases a fused kernel raises for an empty batch, or gives None.
-        kernel, kernels = SDPBackend.MATH, self.attention_kernels if len(q) else [SDPBackend.MATH]
+        kernels = self.attention_kernels if len(q) else [SDPBackend.MATH]
+        kernel = SDPBackend.MATH
         if NATIVE_GQA and q.shape[1] != k.shape[1]:
             with suppress(Unsupported):
                 kernel = choose(kernels, q, k, v, enable_gqa=True, **options)
         if kernel != SDPBackend.MATH:
             options["enable_gqa"] = True
         else:
-            k, v = self.ungrouped(q, k, v)
+            k, v = ungrouped(q, k, v)
             kernel = choose(kernels, q, k, v, **options)
         self.ran(f"scaled_dot_product_attention ({kernel.name.lower()})", fused=kernel != SDPBackend.MATH)
         if kernel != FLASH:
@@ -193,8 +188,9 @@ class CudaAttention(TorchKernels):
     ) -> Any:
         needs_log_sums = lse or sinks is not None
         # Early releases pad the log-sum-exp by sequence.
-        has_form = not self.static and softcap is None and (torch.__version__ >= "2.10" or not needs_log_sums)
-        has_form = has_form and len(cu_seqlens_q) - 1 <= MOST_SEQUENCES
+        has_log_sums = torch.__version__ >= "2.10" or not needs_log_sums
+        fits_grid = len(cu_seqlens_q) - 1 <= MOST_SEQUENCES
+        has_form = not self.static and softcap is None and has_log_sums and fits_grid
         q, k, v = map(self.aligned, (q, k, v))
         if not (has_form and self.flash_takes(heads_first(q), heads_first(k), heads_first(v), window)):
             options: dict[str, Any] = {"causal": causal, "window": window, "softcap": softcap, "sinks": sinks}
@@ -205,11 +201,7 @@ class CudaAttention(TorchKernels):
         out, log_sums = flash(q, k, v, totals, lengths, scale, causal, window)
         if not needs_log_sums:
             return out
-        log_sums = empty_as_negative(log_sums.T)
-        if sinks is not None:
-            self.ran("sigmoid, mul", fused=False)
-            out, log_sums = with_sinks(out, log_sums, sinks)
-        return (out, log_sums) if lse else out
+        return self.finished(out, empty_as_negative(log_sums.T), sinks, lse)
 
     def paged_attention(
         self,
@@ -226,9 +218,7 @@ class CudaAttention(TorchKernels):
     ) -> Tensor:
         # The paged form has no cap and no 8-bit cache, and the layout of its log-sum-exp varies with the batch.
         is_plain = all(option is None for option in others.values())
-        has_form = is_plain and "block_table" in FLASH_ARGUMENTS and k_cache.shape[1] % FLASH_PAGE == 0
-        # A cache may be too large to copy, so the gather reads one that is not aligned.
-        has_form = has_form and len(seq_lens) <= MOST_SEQUENCES and not (would_fault(k_cache) or would_fault(v_cache))
+        has_form = is_plain and suits_paged_flash(k_cache, v_cache, len(seq_lens))
         if has_form and cu_seqlens_q is not None:
             # For a query with no key, the kernel writes a log-sum-exp as if the batch were padded: past the buffer.
             # A graph cannot tell whether a step has such a query.
@@ -249,11 +239,15 @@ class CudaAttention(TorchKernels):
             )
         self.ran("_flash_attention_forward (paged)", fused=True)
         if cu_seqlens_q is None:
-            rows, most = torch.arange(len(q) + 1, dtype=torch.int32, device=q.device), 1
+            query_totals = torch.arange(len(q) + 1, dtype=torch.int32, device=q.device)
+            most = 1
         else:
-            rows, most = cu_seqlens_q.contiguous(), most_queries(cu_seqlens_q, len(q))
-        keys = F.pad(seq_lens.cumsum(0, dtype=torch.int32), (1, 0))
+            query_totals = cu_seqlens_q.contiguous()
+            most = most_queries(cu_seqlens_q, len(q))
+        key_totals = F.pad(seq_lens.cumsum(0, dtype=torch.int32), (1, 0))
         paging = {"seqused_k": seq_lens.contiguous(), "block_table": block_table.contiguous()}
         # An upper bound serves. A graph takes the most that the table has room for, as vLLM's does.
-        most_keys = block_table.shape[1] * k_cache.shape[1] if self.static else longest(keys)
-        return flash(q, k_cache, v_cache, (rows, keys), (most, most_keys), scale, True, window, **paging)[0]
+        most_keys = block_table.shape[1] * k_cache.shape[1] if self.static else longest(key_totals)
+        totals, lengths = (query_totals, key_totals), (most, most_keys)
+        out, _ = flash(q, k_cache, v_cache, totals, lengths, scale, causal=True, window=window, **paging)
+        return out

@@ -60,15 +60,28 @@ def in_padded_columns(scales: Tensor, multiple: int) -> Tensor:
     return padded
 
 
-def has_int4_kernel(x: Tensor, codes: Tensor, scales: Tensor) -> bool:
+def fp8_product(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, dtype: torch.dtype) -> Tensor:
+    out = torch._scaled_mm(a, b, scale_a=scale_a, scale_b=scale_b, out_dtype=dtype, use_fast_accum=False)
+    return out if isinstance(out, Tensor) else out[0]  # Before torch 2.5 it came with an amax.
+
+
+def int8_product(a: Tensor, b: Tensor) -> Tensor:
+    missing_rows = max(0, INT_MM_ROWS - len(a))
+    return torch._int_mm(F.pad(a, (0, 0, 0, missing_rows)), b)[: len(a)]
+
+
+def fits_int4_kernel(x: Tensor, codes: Tensor, scales: Tensor, tile_n: int = TILE_N) -> bool:
     """Before torch 2.5 the weight was packed otherwise."""
-    if torch.__version__ < "2.5" or toolkit() < (12,) or capability(x.device)[0] < 8:
-        return False
-    tokens, (width, depth) = x.shape[:-1].numel(), codes.shape
-    fits_grid = 0 < tokens <= MOST_TILES * TILE_M and 0 < width <= MOST_TILES * TILE_N
+    tokens = x.shape[:-1].numel()
+    width, depth = codes.shape
+    fits_grid = 0 < tokens <= MOST_TILES * TILE_M and 0 < width <= MOST_TILES * tile_n
     fits_offsets = max(x.numel(), codes.numel(), tokens * width) < 2**31
-    has_tiles = width % TILE_N == 0 and depth // scales.shape[1] in INT4_GROUPS
-    return x.dtype == torch.bfloat16 and fits_grid and fits_offsets and has_tiles
+    has_tiles = width % tile_n == 0 and depth // scales.shape[1] in INT4_GROUPS
+    return torch.__version__ >= "2.5" and x.dtype == torch.bfloat16 and fits_grid and fits_offsets and has_tiles
+
+
+def has_int4_kernel(x: Tensor, codes: Tensor, scales: Tensor) -> bool:
+    return toolkit() >= (12,) and capability(x.device)[0] >= 8 and fits_int4_kernel(x, codes, scales)
 
 
 def int4_weight(codes: Tensor) -> Tensor:
@@ -81,6 +94,11 @@ def int4_scales(scales: Tensor, zeros: Tensor | None) -> Tensor:
     """`[groups,N,2]`, for a kernel whose weight is `(code - 8) * scale + offset`."""
     offsets = torch.zeros_like(scales) if zeros is None else (8 - zeros.to(scales.dtype)) * scales
     return torch.stack([scales.t(), offsets.t()], 2).contiguous()
+
+
+def int4_product(rows: Tensor, codes: Tensor, scales: Tensor, zeros: Tensor | None) -> Tensor:
+    group = codes.shape[1] // scales.shape[1]
+    return torch._weight_int4pack_mm(rows, int4_weight(codes), group, int4_scales(scales, zeros))
 
 
 class CudaMatmul(TorchKernels):
@@ -106,29 +124,23 @@ class CudaMatmul(TorchKernels):
         if a.dtype != torch.int8:
             return self.fp8_matmul(a, b, scale_a, scale_b, out_dtype)
         self.ran("_int_mm, mul", fused=False)
-        product = torch._int_mm(F.pad(a, (0, 0, 0, max(0, INT_MM_ROWS - len(a)))), b)[: len(a)]
-        return (product * scale_a * scale_b).to(out_dtype)
+        return (int8_product(a, b) * scale_a * scale_b).to(out_dtype)
 
     def fp8_matmul(self, a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, out_dtype: torch.dtype) -> Tensor:
-        def product(left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
-            out = torch._scaled_mm(
-                a, b, scale_a=dense(left), scale_b=dense(right), out_dtype=dtype, use_fast_accum=False
-            )
-            return out if isinstance(out, Tensor) else out[0]  # Before torch 2.5 it came with an amax.
-
         if capability(a.device) < (8, 9):
             raise Unsupported("fp8 matmul needs compute capability 8.9 or later")
         if a.dtype == b.dtype == torch.float8_e5m2:
             raise Unsupported("cuBLASLt does not multiply two float8_e5m2 matrices")
         if scale_a.numel() == scale_b.numel() == 1:
             self.ran("_scaled_mm", fused=True)
-            return product(scale_a, scale_b, out_dtype)
+            return fp8_product(a, b, dense(scale_a), dense(scale_b), out_dtype)
         if has_row_wise_kernel(b, out_dtype):
             self.ran("_scaled_mm (row-wise)", fused=True)
-            return product(scale_a.expand(len(a), 1), scale_b.expand(1, b.shape[1]), out_dtype)
+            by_row, by_column = scale_a.expand(len(a), 1), scale_b.expand(1, b.shape[1])
+            return fp8_product(a, b, dense(by_row), dense(by_column), out_dtype)
         self.ran("_scaled_mm, mul", fused=False)
         one = scale_a.new_ones(1, 1)
-        return (product(one, one, torch.float32) * scale_a * scale_b).to(out_dtype)
+        return (fp8_product(a, b, one, one, torch.float32) * scale_a * scale_b).to(out_dtype)
 
     def block_matmul(self, a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, out_dtype: torch.dtype) -> Tensor:
         self.ran("scaled_mm (1x128, 128x128)", fused=True)
@@ -155,7 +167,5 @@ class CudaMatmul(TorchKernels):
         if format != "int4" or global_scale != 1 or not has_int4_kernel(x, codes, scales):
             return super().dequant_linear(x, codes, scales, format=format, zeros=zeros, global_scale=global_scale)
         self.ran("_weight_int4pack_mm", fused=True)
-        width, depth = codes.shape
-        rows = dense(x.reshape(-1, depth))
-        out = torch._weight_int4pack_mm(rows, int4_weight(codes), depth // scales.shape[1], int4_scales(scales, zeros))
-        return out.view(*x.shape[:-1], width)
+        rows = dense(x.reshape(-1, x.shape[-1]))
+        return int4_product(rows, codes, scales, zeros).view(*x.shape[:-1], len(codes))

@@ -1,4 +1,4 @@
-"""torch's fused attention kernels: how one is chosen, and the conventions of each."""
+"""torch's fused attention kernels, on CUDA and on ROCm: how one is chosen, and how each is called."""
 
 import warnings
 from collections.abc import Callable, Sequence
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from backends.kernels import TorchKernels
 from backends.spec import Unsupported
 
 FLASH, EFFICIENT, CUDNN = SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.CUDNN_ATTENTION
@@ -57,10 +58,7 @@ def flash(
     window: int | None,
     **paging: Tensor,
 ) -> tuple[Tensor, Tensor]:
-    """FlashAttention itself, heads last but one. Unlike torch's front end it aligns its triangle bottom-right.
-
-    Its log-sum-exp has tokens last, and is +inf for a query that sees no key.
-    """
+    """The flash op itself, with the heads on the last axis but one. Its log-sum-exp has the tokens last."""
     band = {} if window is None else {"window_size_left": window - 1, "window_size_right": 0}
     out, log_sums, *_ = torch.ops.aten._flash_attention_forward(
         q, k, v, *totals, *lengths, 0.0, causal, False, scale=scale, **band, **paging
@@ -69,7 +67,7 @@ def flash(
 
 
 def empty_as_negative(log_sums: Tensor) -> Tensor:
-    """Flash's log-sum-exp as the contract has it."""
+    """FlashAttention's log-sum-exp is +inf for a query that sees no key, where the specification has -inf."""
     return log_sums.masked_fill(log_sums == torch.inf, -torch.inf)
 
 
@@ -80,10 +78,12 @@ def as_bias(visible: Tensor, q: Tensor) -> Tensor:
     return bias.masked_fill_(~visible, -torch.inf).expand(*q.shape[:3], keys)
 
 
-def with_sinks(out: Tensor, log_sums: Tensor, sinks: Tensor) -> tuple[Tensor, Tensor]:
-    """No kernel of torch's takes sinks. One only lowers the share of the keys, which their log-sum-exp gives."""
-    share = torch.sigmoid(log_sums - sinks)
-    return (out * share[..., None]).to(out.dtype), torch.logaddexp(log_sums, sinks)
+def ungrouped(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    """k and v with a head for each of q's."""
+    group = q.shape[1] // k.shape[1]
+    if group == 1:
+        return k, v
+    return k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
 
 
 def in_parts(
@@ -99,10 +99,40 @@ def in_parts(
     **options: Any,
 ) -> Any:
     """`attend` for `most` sequences at a time."""
-    masks = None if mask is None else mask.expand(len(q), *(1, 1, 1, *mask.shape)[-3:])
+    masks = None
+    if mask is not None:
+        missing_axes = (1,) * (4 - mask.dim())
+        masks = mask.view(*missing_axes, *mask.shape).expand(len(q), -1, -1, -1)
     results = []
     for start in range(0, len(q), most):
         part = slice(start, start + most)
         seen = None if masks is None else masks[part]
         results.append(attend(q[part], k[part], v[part], scale, causal, window, seen, **options))
-    return tuple(map(torch.cat, zip(*results, strict=True))) if options["lse"] else torch.cat(results)
+    if not options["lse"]:
+        return torch.cat(results)
+    outs, log_sums = zip(*results, strict=True)
+    return torch.cat(outs), torch.cat(log_sums)
+
+
+class FusedAttention(TorchKernels):
+    """The steps that are the same on CUDA and on ROCm."""
+
+    def dense_flash(
+        self, q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool, window: int | None
+    ) -> tuple[Tensor, Tensor]:
+        self.ran("_flash_attention_forward", fused=True)
+        lengths = q.shape[2], k.shape[2]
+        q, k, v = (t.transpose(1, 2) for t in (q, k, v))
+        out, log_sums = flash(q, k, v, (None, None), lengths, scale, causal, window)
+        return out.transpose(1, 2), log_sums
+
+    def finished(self, out: Tensor, log_sums: Tensor, sinks: Tensor | None, lse: bool) -> Any:
+        """The result of a call, from a kernel's. Both layouts of `log_sums` have the heads on their second axis."""
+        if sinks is not None:
+            # No kernel of torch's takes sinks. One only lowers the share of the keys, which their log-sum-exp gives.
+            self.ran("sigmoid, mul", fused=False)
+            by_head = sinks if log_sums.dim() == 2 else sinks[:, None]
+            share = torch.sigmoid(log_sums - by_head)
+            out = (out * share[..., None]).to(out.dtype)
+            log_sums = torch.logaddexp(log_sums, by_head)
+        return (out, log_sums) if lse else out

@@ -7,19 +7,22 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from backends.cuda.kernels.layout import fresh
 from backends.cuda.kernels.sdpa import (
     BOTTOM_RIGHT,
     EFFICIENT,
     FLASH,
     MOST_SEQUENCES,
     UNMASKED,
+    FusedAttention,
     as_bias,
     choose,
+    flash,
     in_parts,
     longest,
-    with_sinks,
+    ungrouped,
 )
-from backends.kernels import TorchKernels, heads_first, visible_keys
+from backends.kernels import heads_first, visible_keys
 
 MATH = SDPBackend.MATH
 ALIGNMENT = 8  #: In elements. The kernel is compiled for such starts and strides, and nothing checks them.
@@ -40,7 +43,7 @@ def aligned(t: Tensor) -> Tensor:
     starts = t.storage_offset(), *t.stride()[:-1]
     if t.stride(-1) == 1 and all(start % ALIGNMENT == 0 for start in starts):
         return t
-    return t.clone(memory_format=torch.contiguous_format)
+    return fresh(t)
 
 
 def pick(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> SDPBackend:
@@ -59,17 +62,6 @@ def efficient_takes(q: Tensor, k: Tensor, v: Tensor) -> bool:
     return has_direct_calls() and pick(q, k, v, attn_mask=q.new_ones(1, 1, 1, 1, dtype=torch.bool)) == EFFICIENT
 
 
-def ungrouped(q: Tensor, *keys_and_values: Tensor) -> list[Tensor]:
-    group = q.shape[1] // keys_and_values[0].shape[1]
-    return [t if group == 1 else t.repeat_interleave(group, 1) for t in keys_and_values]
-
-
-def flash(q: Tensor, k: Tensor, v: Tensor, *lengths: Any, scale: float, causal: bool, window: int | None) -> Any:
-    """Causal only with as many queries as keys: it aligns a window top-left, and in some releases its triangle."""
-    band = {} if window is None else {"window_size_left": window - 1, "window_size_right": 0}
-    return torch.ops.aten._flash_attention_forward(q, k, v, *lengths, 0.0, causal, False, scale=scale, **band)[:2]
-
-
 def suits_packed_flash(cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, causal: bool) -> bool:
     queries, keys = cu_seqlens_q.diff(), cu_seqlens_k.diff()
     # For a query with no key, the kernel writes into the log-sum-exp of the next sequence.
@@ -77,7 +69,7 @@ def suits_packed_flash(cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, causal: bool)
     return len(queries) <= MOST_SEQUENCES and bool((suits | (queries == 0)).all())
 
 
-class RocmAttention(TorchKernels):
+class RocmAttention(FusedAttention):
     def attend(
         self,
         q: Tensor,
@@ -100,6 +92,7 @@ class RocmAttention(TorchKernels):
             return in_parts(self.attend, MOST_SEQUENCES, q, k, v, scale, causal, window, mask, **options)
         q, k, v = aligned(q), aligned(k), aligned(v)
         needs_log_sums = lse or sinks is not None
+        # The flash op aligns a window top-left, and in some releases its triangle, so a causal call must be square.
         has_flash_form = mask is None and (not causal or q.shape[2] == k.shape[2])
         if has_flash_form and window is None and not needs_log_sums:
             return self.front_end(q, k, v, scale, is_causal=causal)
@@ -113,17 +106,12 @@ class RocmAttention(TorchKernels):
             visible = visible_keys(q.shape[2], k.shape[2], causal, window, mask, q.device)
             assert visible is not None
             return self.front_end(q, k, v, scale, attn_mask=visible.contiguous())
-        return self.finished(out, log_sums, None if sinks is None else sinks[:, None], lse)
-
-    def finished(self, out: Tensor, log_sums: Tensor, sinks: Tensor | None, lse: bool) -> Any:
-        if sinks is not None:
-            self.ran("sigmoid, mul", fused=False)
-            out, log_sums = with_sinks(out, log_sums, sinks)
-        return (out, log_sums) if lse else out
+        return self.finished(out, log_sums, sinks, lse)
 
     def front_end(self, q: Tensor, k: Tensor, v: Tensor, scale: float, **options: Any) -> Tensor:
         """`scaled_dot_product_attention`, held to the kernel that goes on the record."""
-        kernel = pick(q, k, v) if "attn_mask" not in options else pick(q, k, v, attn_mask=options["attn_mask"][:, :1])
+        mask = options.get("attn_mask")
+        kernel = pick(q, k, v) if mask is None else pick(q, k, v, attn_mask=mask[:, :1])
         # Only the flash op takes grouped heads, and not in early releases.
         if kernel == FLASH and has_direct_calls():
             options["enable_gqa"] = True
@@ -132,15 +120,6 @@ class RocmAttention(TorchKernels):
         self.ran(f"scaled_dot_product_attention ({kernel.name.lower()})", fused=kernel != MATH)
         with sdpa_kernel(kernel):
             return F.scaled_dot_product_attention(q, k, v, scale=scale, **options)
-
-    def dense_flash(
-        self, q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool, window: int | None
-    ) -> tuple[Tensor, Tensor]:
-        self.ran("_flash_attention_forward", fused=True)
-        lengths = None, None, q.shape[2], k.shape[2]
-        q, k, v = (t.transpose(1, 2) for t in (q, k, v))
-        out, log_sums = flash(q, k, v, *lengths, scale=scale, causal=causal, window=window)
-        return out.transpose(1, 2), log_sums
 
     def efficient(
         self, q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool, window: int | None, mask: Tensor | None
@@ -184,6 +163,7 @@ class RocmAttention(TorchKernels):
             options: dict[str, Any] = {"causal": causal, "window": window, "softcap": softcap, "sinks": sinks}
             return super().varlen_attention(q, k, v, cu_seqlens_q, cu_seqlens_k, scale=scale, lse=lse, **options)
         self.ran("_flash_attention_forward (packed)", fused=True)
-        lengths = cu_seqlens_q.contiguous(), cu_seqlens_k.contiguous(), longest(cu_seqlens_q), longest(cu_seqlens_k)
-        out, log_sums = flash(q, k, v, *lengths, scale=scale, causal=causal, window=window)
+        totals = cu_seqlens_q.contiguous(), cu_seqlens_k.contiguous()
+        lengths = longest(cu_seqlens_q), longest(cu_seqlens_k)
+        out, log_sums = flash(q, k, v, totals, lengths, scale, causal, window)
         return self.finished(out, log_sums.mT, sinks, lse)

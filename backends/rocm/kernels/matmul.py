@@ -1,29 +1,15 @@
 """8-bit and 4-bit products on hipBLASLt and tinygemm."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from backends.cuda.kernels.matmul import INT4_GROUPS, INT_MM_ROWS, MOST_TILES, int4_scales, int4_weight
+from backends.cuda.kernels.layout import fresh
+from backends.cuda.kernels.matmul import fits_int4_kernel, fp8_product, int4_product, int8_product
 from backends.kernels import TorchKernels
 from backends.rocm import targets
 from backends.spec import Unsupported, dtype_name
 
-INT4_TILE = 16  #: The rows of x, and of the weight, in one tile of the int4 kernel.
-
-
-def fits_int4_kernel(x: Tensor, codes: Tensor, scales: Tensor) -> bool:
-    """Before torch 2.5 the weight was packed otherwise."""
-    tokens, (width, depth) = x.shape[:-1].numel(), codes.shape
-    fits_grid = min(tokens, width) > 0 and max(tokens, width) <= MOST_TILES * INT4_TILE
-    fits_offsets = max(x.numel(), codes.numel(), tokens * width) < 2**31
-    has_tiles = width % INT4_TILE == 0 and depth // scales.shape[1] in INT4_GROUPS
-    return torch.__version__ >= "2.5" and x.dtype == torch.bfloat16 and fits_grid and fits_offsets and has_tiles
-
-
-def fp8_product(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, dtype: torch.dtype) -> Tensor:
-    out = torch._scaled_mm(a, b, scale_a=scale_a, scale_b=scale_b, out_dtype=dtype, use_fast_accum=False)
-    return out if isinstance(out, Tensor) else out[0]  # Before torch 2.5 it came with an amax.
+TILE_N = 16  #: The rows of the weight in one tile of the int4 kernel: twice as many as on CUDA.
 
 
 class RocmMatmul(TorchKernels):
@@ -53,8 +39,7 @@ class RocmMatmul(TorchKernels):
         if a.dtype != torch.int8:
             return self.fp8_matmul(rows, columns, scale_a, scale_b, out_dtype)
         self.ran("_int_mm, mul", fused=False)
-        padded = F.pad(rows, (0, 0, 0, max(0, INT_MM_ROWS - len(a))))
-        return (torch._int_mm(padded, columns)[: len(a)] * scale_a * scale_b).to(out_dtype)
+        return (int8_product(rows, columns) * scale_a * scale_b).to(out_dtype)
 
     def fp8_matmul(self, a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, out_dtype: torch.dtype) -> Tensor:
         """The three forms that vLLM has for torch's kernel, each where vLLM picks it."""
@@ -80,11 +65,9 @@ class RocmMatmul(TorchKernels):
         global_scale: float = 1.0,
     ) -> Tensor:
         has_kernel = format == "int4" and global_scale == 1 and self.target.startswith(targets.INT4_KERNEL)
-        if not (has_kernel and fits_int4_kernel(x, codes, scales)):
+        if not (has_kernel and fits_int4_kernel(x, codes, scales, TILE_N)):
             return super().dequant_linear(x, codes, scales, format=format, zeros=zeros, global_scale=global_scale)
         self.ran("_weight_int4pack_mm", fused=True)
         # The kernel loads four elements at a time and checks no address, so a view may not keep its start.
-        rows = x.reshape(-1, x.shape[-1]).clone(memory_format=torch.contiguous_format)
-        group = codes.shape[1] // scales.shape[1]
-        out = torch._weight_int4pack_mm(rows, int4_weight(codes), group, int4_scales(scales, zeros))
-        return out.view(*x.shape[:-1], len(codes))
+        rows = fresh(x.reshape(-1, x.shape[-1]))
+        return int4_product(rows, codes, scales, zeros).view(*x.shape[:-1], len(codes))
