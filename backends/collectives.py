@@ -2,7 +2,6 @@
 
 import math
 import os
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -11,7 +10,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
-LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+from backends.machine import LOOPBACK
 
 
 class TorchCollectives:

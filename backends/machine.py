@@ -10,15 +10,15 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal
 
-from backends.spec import Finding
+from backends.spec import Finding, MiB
 
 #: Names a folder that stands in for `/`. Results gathered under it are labelled simulated.
 STAND_IN = "CONFORMANCE_STAND_IN"
 TOOL_SECONDS = 15
-MIB = 2**20
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 #: The `conformance` command, or one of its device processes. Arguments are separated by NUL.
 SUITE_COMMAND = re.compile(r"(^|[/\0])conformance\0(run|doctor|selftest|repro)\b|from conformance\.harness\.")
-DOCKER_SHARED_MEMORY = 64 * MIB
+DOCKER_SHARED_MEMORY = 64 * MiB
 
 
 def is_stand_in() -> bool:
@@ -211,7 +211,7 @@ def shared_memory(cards: int) -> list[Finding]:
             "shared-memory-small",
             "/dev/shm has little room, so workers on several cards may fail to start or to exchange data.",
             "Use `--ipc=host` or a larger `--shm-size`; in Kubernetes, `hostIPC: true` or a Memory emptyDir there.",
-            f"{usage.free // MIB} of {usage.total // MIB} MiB free",
+            f"{usage.free // MiB} of {usage.total // MiB} MiB free",
             "warning",
         )
     ]

@@ -48,9 +48,8 @@ class XlaBackend(Backend):
         self.xla, self.model, self.metrics = torch_xla, torch_xla.core.xla_model, torch_xla.debug.metrics
 
     def cards(self) -> list[Card]:
-        return [
-            Card(index, str(index), f"XLA {self.xla.runtime.device_type()}") for index in range(self.xla.device_count())
-        ]
+        name = f"XLA {self.xla.runtime.device_type()}"
+        return [Card(index, str(index), name) for index in range(self.xla.device_count())]
 
     def stack(self) -> dict[str, str]:
         return {"plugin": self.xla.__version__, "mode": self.xla.runtime.device_type()}
@@ -108,10 +107,12 @@ class XlaBackend(Backend):
         """A CPU generator would be accepted too, but would move the draw to the host."""
         default = self.model.get_rng_state()
         self.model.set_rng_state(generator.state if generator else default)
-        yield
-        if generator:
-            generator.state = self.model.get_rng_state()
-            self.model.set_rng_state(default)
+        try:
+            yield
+        finally:
+            if generator:
+                generator.state = self.model.get_rng_state()
+                self.model.set_rng_state(default)
 
     def uniform_(self, t: Tensor, low: float, high: float, *, generator: Any) -> Tensor:
         with self.drawing_from(generator):

@@ -33,7 +33,6 @@ from torch.utils._pytree import tree_map_only
 
 from backends import machine
 from backends.base import Backend
-from backends.collectives import LOOPBACK
 from backends.compiling import compile_whole
 from backends.graphs import capture_on
 from backends.hpu import host
@@ -42,6 +41,7 @@ from backends.hpu.kernels.attention import takes_sinks
 from backends.hpu.kernels.common import bridge, wants_float32_softmax
 from backends.hpu.kernels.decode import has_fused_adjustment
 from backends.hpu.kernels.experts import has_overload
+from backends.machine import LOOPBACK
 from backends.spec import Card, Finding, Reading, Traits, Unsupported
 
 MODULES = "HABANA_VISIBLE_MODULES"

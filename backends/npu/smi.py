@@ -4,8 +4,7 @@ import re
 from dataclasses import dataclass
 from itertools import pairwise
 
-from backends.machine import MIB
-from backends.spec import Reading
+from backends.spec import MiB, Reading
 
 
 @dataclass(frozen=True)
@@ -38,7 +37,7 @@ def chips(text: str) -> list[Chip]:
         power, celsius = [*first[-1].split(), "", ""][:2]
         # HBM, where there is any, is the last pair.
         pairs = [(int(used), int(total)) for used, total in re.findall(r"(\d+) */ *(\d+)", second[-1]) if int(total)]
-        used, total = (size * MIB for size in pairs[-1]) if pairs else (None, None)
+        used, total = (size * MiB for size in pairs[-1]) if pairs else (None, None)
         reading = Reading(watts=number(power), celsius=number(celsius), memory_used=used, memory_total=total)
         chip = re.match(r"\d+", second[0])
         found.append(Chip(int(head[1]), int(chip[0]) if chip else 0, head[2], first[-2], reading))

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from backends import Card, Unsupported
-from backends.collectives import LOOPBACK
 from backends.hpu import HpuBackend, adapter, host
 from backends.hpu.kernels import paged
+from backends.machine import LOOPBACK
 from tests.adapters import expected
 
 

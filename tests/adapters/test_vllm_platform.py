@@ -1,5 +1,6 @@
 """The backend `vllm` over each vendor's, with no vLLM or a mere shell of one."""
 
+import subprocess
 import sys
 
 import pytest
@@ -43,6 +44,13 @@ def test_only_vllms_methods_count_as_overridden(device, own):
     assert (backend().device_type, backend.cards, backend.all_reduce) == (device, vendor.cards, vendor.all_reduce)
     assert backend.environment() == vendor.environment() | OFFLINE
     assert backend.modes() == []
+
+
+@pytest.mark.parametrize(("system", "interface"), [("linux", "lo"), ("darwin", "lo0")])
+def test_gloo_is_held_to_a_loopback_interface_that_exists(system, interface):
+    code = f"import sys, backends; sys.platform = {system!r}; from backends.vllm.offline import OFFLINE"
+    output = subprocess.check_output([sys.executable, "-c", f"{code}; print(OFFLINE['GLOO_SOCKET_IFNAME'])"], text=True)
+    assert output.strip() == interface
 
 
 def test_without_vllm_the_backend_is_absent(monkeypatch):
