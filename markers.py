@@ -71,12 +71,12 @@ class Needs:
             if mark.name in found:
                 found[mark.name] += mark.args
         return cls(
-            found["backend"],
-            max(found["devices"], default=None),
-            found["dtype"],
-            max(found["memory"], default=0),
-            found["capability"],
-            max(found["reserves"], default=0),
+            backends=found["backend"],
+            devices=max(found["devices"], default=None),
+            dtypes=found["dtype"],
+            memory=max(found["memory"], default=0),
+            capabilities=found["capability"],
+            reserved=max(found["reserves"], default=0),
         )
 
     def unmet(self, device_type: str, cards: int, traits: Traits) -> str | None:

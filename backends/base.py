@@ -96,7 +96,8 @@ class Backend(TorchKernels, TorchCollectives):
 
     def check_index(self, index: int) -> None:
         """torch ignores a negative index, and wraps a large one round to another card."""
-        if index not in range(count := len(self.cards())):
+        count = len(self.cards())
+        if index not in range(count):
             raise RuntimeError(f"invalid device index {index}: this process sees {count} of type {self.device_type}")
 
     def acquire(self, index: int) -> None:
@@ -114,16 +115,20 @@ class Backend(TorchKernels, TorchCollectives):
     def traits(self) -> Traits:
         """What the acquired card offers."""
         capabilities = {"shared", "e4m3-448"}
-        capabilities |= {"visibility"} if self.visibility_variable else set()
-        capabilities |= {"collectives"} if self.collective_library else set()
-        capabilities |= {"ipc"} if self.device.type == "cpu" else set()
+        if self.visibility_variable:
+            capabilities.add("visibility")
+        if self.collective_library:
+            capabilities.add("collectives")
+        if self.device.type == "cpu":
+            capabilities.add("ipc")
         try:
             total = self.memory().total
         except Unsupported:
             import psutil
 
             total = psutil.virtual_memory().total
-        return Traits(self.cards()[self.device.index or 0].name, total, self.dtypes, frozenset(capabilities))
+        card = self.cards()[self.device.index or 0]
+        return Traits(card.name, total, self.dtypes, frozenset(capabilities))
 
     def memory(self) -> Memory:
         if not hasattr(self.runtime, "mem_get_info"):
@@ -187,6 +192,7 @@ class Backend(TorchKernels, TorchCollectives):
         return []
 
 
+#: Public methods that the kernels and collectives build on, and that no case judges.
 HELPERS = ("ran", "statically", "attend", "attends_grouped", "join", "subgroup")
 #: The methods under test: every kernel and collective.
 METHODS = frozenset(

@@ -88,7 +88,9 @@ def explain(chunks: Iterable[bytes], mask: Mask = str) -> Explanation:
     search = Search(list(TABLE.values()), chunks)
     rows = reported(search)
     causes = [search.errors[row.id] for row in rows if is_cause(row)]
-    first = search.first if causes else search.first or search.fallback
+    first = search.first
+    if not (first or causes):
+        first = search.fallback
     if first and not all(map(first.is_earlier_than, causes)):
         first = None
     return Explanation([advised(row, search, mask) for row in rows], first.shown(mask) if first else None)

@@ -116,7 +116,9 @@ def traces(addresses: list[str], files: Iterable[str | Path], plugin: str | None
 def tool(name: str, *arguments: str) -> str | None:
     """What a vendor's tool prints, whatever its exit status. None where it is not installed."""
     folders = [str(path(folder)) for folder in ("/usr/local/bin", "/usr/local/sbin", "/usr/bin")]
-    program = shutil.which(name, path=os.pathsep.join(([] if is_stand_in() else os.get_exec_path()) + folders))
+    if not is_stand_in():
+        folders = os.get_exec_path() + folders
+    program = shutil.which(name, path=os.pathsep.join(folders))
     if program is None:
         return None
     try:
@@ -165,12 +167,12 @@ def describe(pid: int) -> str:
 def neighbours(users: Iterable[tuple[str, int]]) -> list[Finding]:
     """Report the (card, pid) pairs that a driver lists for shareable cards, less the suite's own."""
     # In a container the driver gives the host's PIDs, so a process with torch may itself be one that it cannot see.
-    unseen_count = "torch" not in sys.modules
-    others = [
-        f"card {card}: {describe(pid)}"
-        for card, pid in users
-        if (not is_suite(pid) if exists(f"/proc/{pid}") else unseen_count)
-    ]
+    may_be_unseen = "torch" in sys.modules
+
+    def is_ours(pid: int) -> bool:
+        return is_suite(pid) if exists(f"/proc/{pid}") else may_be_unseen
+
+    others = [f"card {card}: {describe(pid)}" for card, pid in users if not is_ours(pid)]
     if not others:
         return []
     cause = "Other processes are using a card, so its free memory can change under a run."

@@ -59,7 +59,9 @@ def compile_around(
     library()
     methods = {name: getattr(backend, name) for name in kept_out}
     ops = {name: getattr(torch.ops.conformance, name).default for name in kept_out}
-    compiled = compile_whole(next((ops[name] for name in kept_out if methods[name] == fn), fn), **settings)
+    # `fn` may itself be one of these methods, bound before the ops take their place.
+    traced = next((ops[name] for name in kept_out if methods[name] == fn), fn)
+    compiled = compile_whole(traced, **settings)
 
     def call(*args: Any, **kwargs: Any) -> Any:
         own = vars(backend)

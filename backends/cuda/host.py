@@ -75,12 +75,13 @@ def toolkit() -> str:
 def versions() -> dict[str, str]:
     gpus = [handle(card.id) for card in optional(cards) or []]
     firmware = {optional(nvml.nvmlDeviceGetVbiosVersion, gpu) for gpu in gpus} - {None}
-    cudnn = (machine.package_version(f"nvidia-cudnn-cu{major}") for major in machine.release(toolkit())[:1])
+    built = toolkit()
+    cudnn = built and machine.package_version(f"nvidia-cudnn-cu{built.partition('.')[0]}")
     return machine.known(
         driver=optional(nvml.nvmlSystemGetDriverVersion) or machine.read("/sys/module/nvidia/version"),
         firmware=", ".join(sorted(firmware)),
-        toolkit=toolkit(),
-        kernels="".join(f"cuDNN {version}" for version in cudnn if version),
+        toolkit=built,
+        kernels=cudnn and f"cuDNN {cudnn}",
     )
 
 
@@ -127,26 +128,26 @@ def telemetry(card_id: str) -> Reading:
     )
 
 
+def why_no_nvml(error: nvml.NVMLError) -> Finding:
+    # CUDA can work without NVML, as on Jetson or in a container with the compute capability alone.
+    has_node = any(map(machine.exists, ("/dev/nvidiactl", "/dev/nvgpu", "/dev/dxg")))
+    if error.value == nvml.NVML_ERROR_LIBRARY_NOT_FOUND and has_node:
+        step = "Add `utility` to NVIDIA_DRIVER_CAPABILITIES, or install the driver's NVML library."
+        return Finding("cuda-no-nvml", "NVML is missing, so there is no telemetry.", step, str(error), "warning")
+    return START_ERRORS.get(error.value, signatures.NO_DEVICE).finding(f"NVML: {error}")
+
+
 def findings() -> list[Finding]:
     try:
         present = cards()
     except nvml.NVMLError as error:
-        # CUDA can work without NVML, as on Jetson or in a container with the compute capability alone.
-        spare = error.value == nvml.NVML_ERROR_LIBRARY_NOT_FOUND and any(
-            machine.exists(node) for node in ("/dev/nvidiactl", "/dev/nvgpu", "/dev/dxg")
-        )
-        if spare:
-            step = "Add `utility` to NVIDIA_DRIVER_CAPABILITIES, or install the driver's NVML library."
-            return [Finding("cuda-no-nvml", "NVML is missing, so there is no telemetry.", step, str(error), "warning")]
-        return [START_ERRORS.get(error.value, signatures.NO_DEVICE).finding(f"NVML: {error}")]
+        return [why_no_nvml(error)]
     count = nvml.nvmlDeviceGetCount()
     if not present:
         return [signatures.NO_DEVICE.finding(f"NVML counts {count} GPUs and can open none")]
-    found = (
-        []
-        if len(present) == count
-        else [signatures.OFF_THE_BUS.finding(f"{len(present)} of {count} GPUs answer", "warning")]
-    )
+    found = []
+    if len(present) != count:
+        found.append(signatures.OFF_THE_BUS.finding(f"{len(present)} of {count} GPUs answer", "warning"))
     users = [
         (str(card.index), process.pid)
         for card in present
@@ -163,17 +164,20 @@ def findings() -> list[Finding]:
     ]
 
 
+def names_a_gpu(entry: str, present: list[Card]) -> bool:
+    if entry.isdecimal():
+        return int(entry) < len(present)
+    if entry.startswith("GPU-"):
+        return any(card.id.startswith(entry) for card in present)
+    return entry.startswith("MIG-")
+
+
 def visibility(present: list[Card]) -> list[Finding]:
     """CUDA reads the list up to its first entry that names no GPU."""
     value = os.environ.get("CUDA_VISIBLE_DEVICES")
     if value is None:
         return []
-    valid = [
-        (entry.isdecimal() and int(entry) < len(present))
-        or entry.startswith("MIG-")
-        or (entry.startswith("GPU-") and any(card.id.startswith(entry) for card in present))
-        for entry in (entry.strip() for entry in value.rstrip(", ").split(","))
-    ]
+    valid = [names_a_gpu(entry.strip(), present) for entry in value.rstrip(", ").split(",")]
     if all(valid):
         return []
     return [

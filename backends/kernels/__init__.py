@@ -3,7 +3,8 @@
 No public method calls another, so overriding one changes exactly what is tested.
 """
 
-from backends.kernels.attention import NATIVE_GQA, AttentionKernels, heads_first, spans, visible_keys
+from backends.kernels.attention import NATIVE_GQA, AttentionKernels, visible_keys
+from backends.kernels.batching import heads_first, spans
 from backends.kernels.elementwise import ElementwiseKernels
 from backends.kernels.generator import GeneratorKernels
 from backends.kernels.latent import LatentKernels

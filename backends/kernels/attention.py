@@ -1,20 +1,18 @@
 """Dense, packed and paged attention, the merge of two results, and the cache write."""
 
 import math
-from collections.abc import Sequence
-from itertools import pairwise
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from backends.kernels import paging
+from backends.kernels.batching import alike, batched, runs, spans, unbatched
 from backends.kernels.common import Kernels, in_pieces, put_live
 from backends.kernels.paging import encoded, indexable, read_blocks
 from backends.spec import Unsupported
 
-T = TypeVar("T")
 NATIVE_GQA = torch.__version__ >= "2.5"
 #: Unfused attention holds the scores of this many queries at a time.
 UNFUSED_ROWS = 128
@@ -29,41 +27,30 @@ def visible_keys(
         key = torch.arange(keys, device=device)
         band = key <= position if window is None else (key <= position) & (key > position - window)
         mask = band if mask is None else mask & band
-    return None if mask is None else mask.expand(*(1, 1, *mask.shape[:-2])[-2:], queries, keys)
+    if mask is None:
+        return None
+    sequences, heads = (1, 1, *mask.shape[:-2])[-2:]
+    return mask.expand(sequences, heads, queries, keys)
 
 
-def spans(totals: Tensor) -> list[slice]:
-    """Running totals as slices. Engines keep these lengths on the host, too."""
-    return [slice(start, end) for start, end in pairwise(totals.tolist())]
-
-
-def alike(lengths: Sequence[T]) -> dict[T, list[int]]:
-    """The sequences of each length. Batching them keeps the shapes few, which a lazy device pays for one by one."""
-    groups: dict[T, list[int]] = {}
-    for number, length in enumerate(lengths):
-        groups.setdefault(length, []).append(number)
-    return groups
-
-
-def heads_first(t: Tensor) -> Tensor:
-    """One packed sequence `[T,H,D]` as a batch of one, `[1,H,T,D]`."""
-    return t.transpose(0, 1).unsqueeze(0)
-
-
-def runs(starts: Sequence[int], length: int, device: torch.device) -> Tensor:
-    """The indices of runs of one length, end to end."""
-    return (torch.tensor(starts)[:, None] + torch.arange(length)).flatten().to(device)
-
-
-def batched(t: Tensor, rows: Tensor, sequences: int) -> Tensor:
-    """Rows of a packed `[T,H,D]` as the dense `[B,H,S,D]`."""
-    return t.index_select(0, rows).unflatten(0, (sequences, -1)).transpose(1, 2)
+def ungrouped(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    """k and v with a head for each of q's."""
+    group = q.shape[1] // k.shape[1]
+    if group == 1:
+        return k, v
+    return k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
 
 
 def attend_options(q: Tensor, v: Tensor, softcap: float | None, sinks: Tensor | None) -> dict[str, Any]:
     """The keywords of `attend` that a call needs and no others, since an override may lack any of them."""
-    options = {"softcap": softcap, "sinks": sinks, "unequal_heads": v.shape[-1] != q.shape[-1] or None}
-    return {name: value for name, value in options.items() if value is not None}
+    options: dict[str, Any] = {}
+    if softcap is not None:
+        options["softcap"] = softcap
+    if sinks is not None:
+        options["sinks"] = sinks
+    if v.shape[-1] != q.shape[-1]:
+        options["unequal_heads"] = True
+    return options
 
 
 def unfused(
@@ -86,6 +73,32 @@ def unfused(
     return sums / total.clamp(min=1), (peak + total.log())[..., 0]
 
 
+def unfused_by_rows(
+    q: Tensor, k: Tensor, v: Tensor, scale: float, visible: Tensor | None, softcap: float | None, sinks: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """`unfused` for a few queries at a time, from and to q's dtype."""
+    k, v = k.float(), v.float()
+    outs, log_sums = [], []
+    for start in range(0, max(1, q.shape[2]), UNFUSED_ROWS):
+        rows = slice(start, start + UNFUSED_ROWS)
+        seen = None if visible is None else visible[:, :, rows]
+        out, log_sum = unfused(q[:, :, rows].float(), k, v, scale, seen, softcap, sinks)
+        outs.append(out)
+        log_sums.append(log_sum)
+    return torch.cat(outs, 2).to(q.dtype), torch.cat(log_sums, 2)
+
+
+def keys_in_range(
+    cache: Tensor, tables: Tensor, first: int, end: int, scale: float | None, dtype: torch.dtype
+) -> Tensor:
+    """The positions from `first` up to `end` of each table's sequence, as `[B,Hkv,S,D]`."""
+    size = cache.shape[1]
+    blocks = tables[:, first // size : math.ceil(end / size)]
+    content = read_blocks(cache, blocks.flatten(), scale, dtype).reshape(len(tables), -1, *cache.shape[2:])
+    start = first % size
+    return content[:, start : start + end - first].transpose(1, 2)
+
+
 class AttentionKernels(Kernels):
     def attend(
         self,
@@ -106,17 +119,12 @@ class AttentionKernels(Kernels):
 
         With `lse` it gives the log-sum-exp `[B,Hq,Sq]` too. `unequal_heads` says that v's head size is not q's.
         """
-        queries, keys, group = q.shape[2], k.shape[2], q.shape[1] // k.shape[1]
+        queries, keys = q.shape[2], k.shape[2]
         if softcap is not None or sinks is not None or lse or unequal_heads:
             self.ran("float32 matmul and softmax", fused=False)
             visible = visible_keys(queries, keys, causal, window, mask, q.device)
-            k, v, parts = k.float(), v.float(), []
-            for start in range(0, max(1, queries), UNFUSED_ROWS):
-                rows = slice(start, start + UNFUSED_ROWS)
-                seen = None if visible is None else visible[:, :, rows]
-                parts.append(unfused(q[:, :, rows].float(), k, v, scale, seen, softcap, sinks))
-            out, log_sums = (torch.cat(pieces, 2) for pieces in zip(*parts, strict=True))
-            return (out.to(q.dtype), log_sums) if lse else out.to(q.dtype)
+            out, log_sums = unfused_by_rows(q, k, v, scale, visible, softcap, sinks)
+            return (out, log_sums) if lse else out
         self.ran("scaled_dot_product_attention", fused=True)
         options: dict[str, Any] = {"scale": scale}
         # torch aligns its triangle top-left, which is the contract's only for a square.
@@ -124,10 +132,10 @@ class AttentionKernels(Kernels):
             options["is_causal"] = True
         else:
             options["attn_mask"] = visible_keys(queries, keys, causal, window, mask, q.device)
-        if group > 1 and self.attends_grouped():
+        if q.shape[1] > k.shape[1] and self.attends_grouped():
             options["enable_gqa"] = True
-        elif group > 1:
-            k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
+        else:
+            k, v = ungrouped(q, k, v)
         return F.scaled_dot_product_attention(q, k, v, **options)
 
     def attends_grouped(self) -> bool:
@@ -176,16 +184,17 @@ class AttentionKernels(Kernels):
         rows, keys = spans(cu_seqlens_q), spans(cu_seqlens_k)
         lengths = [(a.stop - a.start, b.stop - b.start) for a, b in zip(rows, keys, strict=True)]
         for (queries, length), members in alike(lengths).items():
-            if queries and length:
-                at_q = runs([rows[member].start for member in members], queries, q.device)
-                at_k = runs([keys[member].start for member in members], length, q.device)
-                q_batch = batched(q, at_q, len(members))
-                k_batch, v_batch = (batched(t, at_k, len(members)) for t in (k, v))
-                result = self.attend(q_batch, k_batch, v_batch, scale, causal, window, None, **options)
-                if lse:
-                    result, found = result
-                    log_sums.index_copy_(0, at_q, found.transpose(1, 2).flatten(0, 1))
-                out.index_copy_(0, at_q, result.transpose(1, 2).flatten(0, 1))
+            if not (queries and length):
+                continue
+            at_q = runs([rows[member].start for member in members], queries, q.device)
+            at_k = runs([keys[member].start for member in members], length, q.device)
+            q_batch = batched(q, at_q, len(members))
+            k_batch, v_batch = (batched(t, at_k, len(members)) for t in (k, v))
+            result = self.attend(q_batch, k_batch, v_batch, scale, causal, window, None, **options)
+            if lse:
+                result, found = result
+                log_sums.index_copy_(0, at_q, unbatched(found))
+            out.index_copy_(0, at_q, unbatched(result))
         return (out, log_sums) if lse else out
 
     def paged_attention(
@@ -205,11 +214,11 @@ class AttentionKernels(Kernels):
         v_scale: float | None = None,
     ) -> Tensor:
         out = torch.zeros(q.shape, dtype=q.dtype, device=q.device)
-        size, options = k_cache.shape[1], attend_options(q, v_cache, softcap, sinks)
+        options = attend_options(q, v_cache, softcap, sinks)
         if self.static:
             self.ran("gather of whole tables, with a mask", fused=False)
             tables, ends = paging.per_query(len(q), block_table, seq_lens, cu_seqlens_q)
-            tables, ends = paging.within_window(tables, ends, window, size)
+            tables, ends = paging.within_window(tables, ends, window, k_cache.shape[1])
             for part in paging.few_at_a_time(len(q), tables.shape[1] * math.prod(k_cache.shape[1:])):
                 visible = paging.visible_slots(k_cache, tables[part], ends[part], window)
                 k = paging.read_tables(k_cache, tables[part], visible, k_scale, q.dtype).transpose(1, 2)
@@ -224,18 +233,17 @@ class AttentionKernels(Kernels):
         rows = spans(torch.arange(len(q) + 1) if cu_seqlens_q is None else cu_seqlens_q)
         lengths = [(span.stop - span.start, length) for span, length in zip(rows, seq_lens.tolist(), strict=True)]
         for (queries, length), members in alike(lengths).items():
-            if queries and length:
-                first = 0 if window is None else max(0, length - queries + 1 - window)
-                tables = block_table.index_select(0, torch.tensor(members).to(q.device))
-                blocks = tables[:, first // size : -(-length // size)].flatten()
-                keys = slice(first % size, first % size + length - first)
-                k, v = read_blocks(k_cache, blocks, k_scale, q.dtype), read_blocks(v_cache, blocks, v_scale, q.dtype)
-                k, v = (t.reshape(len(members), -1, *t.shape[2:])[:, keys].transpose(1, 2) for t in (k, v))
-                at_q = runs([rows[member].start for member in members], queries, q.device)
-                # A lone query sees all of these keys.
-                causal, band = (True, window) if queries > 1 else (False, None)
-                result = self.attend(batched(q, at_q, len(members)), k, v, scale, causal, band, None, **options)
-                out.index_copy_(0, at_q, result.transpose(1, 2).flatten(0, 1))
+            if not (queries and length):
+                continue
+            first = 0 if window is None else max(0, length - queries + 1 - window)
+            tables = block_table.index_select(0, torch.tensor(members).to(q.device))
+            k = keys_in_range(k_cache, tables, first, length, k_scale, q.dtype)
+            v = keys_in_range(v_cache, tables, first, length, v_scale, q.dtype)
+            at_q = runs([rows[member].start for member in members], queries, q.device)
+            # A lone query sees all of these keys.
+            causal, band = (True, window) if queries > 1 else (False, None)
+            result = self.attend(batched(q, at_q, len(members)), k, v, scale, causal, band, None, **options)
+            out.index_copy_(0, at_q, unbatched(result))
         return out
 
     @in_pieces(0, 1, 2, 3)
@@ -262,7 +270,8 @@ class AttentionKernels(Kernels):
         v_scale: float | None = None,
     ) -> None:
         self.ran("index_put_", fused=False)
-        size, writes = k_cache.shape[1], [(k_cache, k, k_scale), (v_cache, v, v_scale)]
+        size = k_cache.shape[1]
+        writes = (k_cache, k, k_scale), (v_cache, v, v_scale)
         if self.static:
             places = slots.long() // size, slots.long() % size
             for cache, tokens, scale in writes:

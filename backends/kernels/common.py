@@ -19,17 +19,20 @@ def in_pieces(*batched: int, result_width: Callable[..., int] = lambda *args: 0)
     def decorate(method: Method) -> Method:
         @wraps(method)
         def kernel(self: Any, *args: Any, **kwargs: Any) -> Any:
-            count, width = len(args[0]), max(math.prod(args[0].shape[1:]), result_width(*args))
+            count = len(args[0])
+            width = max(math.prod(args[0].shape[1:]), result_width(*args))
             if count * width < HUGE or any(len(args[place]) not in (1, count) for place in batched):
                 return method(self, *args, **kwargs)
             step = max(1, PIECE // width)
+            to_cut = [place for place in batched if len(args[place]) == count]
             results: list[Tensor] = []
             for start in range(0, count, step):
                 rows = slice(start, start + step)
-                piece = [t[rows] if place in batched and len(t) == count else t for place, t in enumerate(args)]
+                piece = [t[rows] if place in to_cut else t for place, t in enumerate(args)]
                 out = method(self, *piece, **kwargs)
                 parts = out if isinstance(out, tuple) else (out,)
-                results = results or [part.new_empty((count, *part.shape[1:])) for part in parts]
+                if not results:
+                    results = [part.new_empty((count, *part.shape[1:])) for part in parts]
                 for result, part in zip(results, parts, strict=True):
                     result[rows] = part
             return tuple(results) if len(results) > 1 else results[0]
@@ -57,6 +60,12 @@ def put_live(pool: Tensor, places: tuple[Tensor, ...], rows: Tensor, is_live: Te
         pool.index_copy_(0, places[0], torch.where(is_live.any(), rows, pool.index_select(0, places[0])))
     else:
         pool[places] = torch.where(is_live.any(), rows, pool[places])
+
+
+def nibbles(codes: Tensor, dim: int = -1) -> Tensor:
+    """4-bit codes in pairs along an axis, the first in the low half of its byte."""
+    low, high = codes.unflatten(dim, (-1, 2)).unbind(dim % codes.dim() + 1)
+    return (low | high << 4).contiguous()
 
 
 class Kernels:

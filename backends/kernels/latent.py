@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from backends.kernels import paging
-from backends.kernels.attention import alike
+from backends.kernels.batching import alike
 from backends.kernels.common import HUGE, Kernels
 
 
@@ -24,7 +24,7 @@ def attend_latent(q: Tensor, keys: Tensor, visible: Tensor | None, scale: float,
 
 def keys_of(cache: Tensor, block_table: Tensor, length: int) -> Tensor:
     """The first `length` keys of each sequence, `[N,length,D]`."""
-    blocks = block_table[:, : -(-length // cache.shape[1])]
+    blocks = block_table[:, : math.ceil(length / cache.shape[1])]
     return cache.index_select(0, blocks.flatten()).reshape(len(blocks), -1, cache.shape[2])[:, :length]
 
 
@@ -43,11 +43,14 @@ def attend_chosen(
     """The same, where each query sees only its `indices` `[N,Q,n]`, up to its `position` `[N,Q]` or `[Q]`."""
     visible = (indices >= 0) & (indices <= position[..., None])
     # A hidden entry reads the first key, which is live, and so no NaN comes in from an unused slot.
-    chosen, size = indices.masked_fill(~visible, 0).long().flatten(1), cache.shape[1]
-    blocks = block_table.gather(1, chosen // size).long()
-    by_query = [t.reshape(-1, indices.shape[2]) for t in (blocks, chosen % size, visible)]
-    step = max(1, paging.GATHERED // (indices.shape[2] * cache.shape[2]))
-    pieces = zip(*(t.split(step) for t in (q.flatten(0, 1), *by_query)), strict=True)
+    chosen = indices.masked_fill(~visible, 0).long().flatten(1)
+    size, count = cache.shape[1], indices.shape[2]
+    # From here on there is a row for each query.
+    blocks = block_table.gather(1, chosen // size).long().reshape(-1, count)
+    offsets = (chosen % size).reshape(-1, count)
+    queries, visible = q.flatten(0, 1), visible.reshape(-1, count)
+    step = max(1, paging.GATHERED // (count * cache.shape[2]))
+    pieces = zip(queries.split(step), blocks.split(step), offsets.split(step), visible.split(step), strict=True)
     results = [
         attend_latent(rows[:, None], cache[block, offset], seen[:, None, None], scale, value_size)
         for rows, block, offset, seen in pieces

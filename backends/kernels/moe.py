@@ -114,6 +114,22 @@ def mix_masked(weighted: Callable[..., Tensor], x: Tensor, weights: Tensor, ids:
     return out
 
 
+def mix_sorted(weighted: Callable[..., Tensor], x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
+    """Each expert on its own tokens. They are sorted on the host, which needs each expert's count anyway."""
+    out = torch.zeros(x.shape, dtype=torch.float32, device=x.device)
+    chosen = ids.cpu().flatten()
+    order = chosen.sort(stable=True).indices.to(x.device)
+    tokens = order // ids.shape[1]
+    shares = weights.reshape(-1, 1).index_select(0, order)
+    end = 0
+    for expert, count in sorted(Counter(chosen.tolist()).items()):
+        start, end = end, end + count
+        if expert >= 0:
+            own = tokens[start:end]
+            out.index_add_(0, own, weighted(expert, x.index_select(0, own), shares[start:end]))
+    return out
+
+
 class MoeKernels(Kernels):
     def route(
         self,
@@ -168,7 +184,8 @@ class MoeKernels(Kernels):
             return result if bias is None else result + pick(bias, expert)
 
         def weighted(expert: int | Tensor, rows: Tensor, shares: Tensor) -> Tensor:
-            result = layer(1, expert, activated(layer(0, expert, rows), activation, limit, alpha, beta))
+            hidden = activated(layer(0, expert, rows), activation, limit, alpha, beta)
+            result = layer(1, expert, hidden)
             return result if weight_input else result * shares
 
         wide = x.float() * weights if weight_input else x.float()
@@ -176,19 +193,7 @@ class MoeKernels(Kernels):
             self.ran("float32 matmul per expert, with a mask", fused=False)
             return mix_masked(weighted, wide, weights, ids, len(w_in)).to(x.dtype)
         self.ran("sort, float32 matmul per expert, index_add", fused=False)
-        out = torch.zeros(x.shape, dtype=torch.float32, device=x.device)
-        # Sorted on the host, which needs each expert's count anyway.
-        chosen = ids.cpu().flatten()
-        order = chosen.sort(stable=True).indices.to(x.device)
-        tokens, shares = order // ids.shape[1], weights.reshape(-1, 1).index_select(0, order)
-        end = 0
-        for expert, count in sorted(Counter(chosen.tolist()).items()):
-            start, end = end, end + count
-            if expert < 0:
-                continue
-            own = tokens[start:end]
-            out.index_add_(0, own, weighted(expert, wide.index_select(0, own), shares[start:end]))
-        return out.to(x.dtype)
+        return mix_sorted(weighted, wide, weights, ids).to(x.dtype)
 
     @in_pieces(0, result_width=lambda x, codes, *_: len(codes))
     def dequant_linear(

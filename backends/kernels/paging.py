@@ -34,7 +34,8 @@ def per_query(count: int, block_table: Tensor, seq_lens: Tensor, cu_seqlens_q: T
     """The table and the lengths of the same batch, with each of its queries a sequence of its own."""
     if cu_seqlens_q is None:
         return block_table, seq_lens
-    query, ends = torch.arange(count, device=seq_lens.device), cu_seqlens_q[1:]
+    query = torch.arange(count, device=seq_lens.device)
+    ends = cu_seqlens_q[1:]
     owner = (query[:, None] >= ends).sum(1)
     return block_table.index_select(0, owner), (seq_lens - ends).index_select(0, owner) + query + 1
 
@@ -44,7 +45,8 @@ def within_window(block_table: Tensor, lengths: Tensor, window: int | None, size
     if window is None:
         return block_table, lengths
     first = (lengths - window).clamp(min=0) // size
-    columns = first[:, None] + torch.arange(min(window // size + 2, block_table.shape[1]), device=lengths.device)
+    width = min(window // size + 2, block_table.shape[1])  # A window may start and end within a block.
+    columns = first[:, None] + torch.arange(width, device=lengths.device)
     return block_table.gather(1, columns.clamp(max=block_table.shape[1] - 1)), lengths - first * size
 
 
@@ -55,7 +57,8 @@ def few_at_a_time(queries: int, gathered_each: int) -> list[slice]:
 
 def visible_slots(cache: Tensor, block_table: Tensor, lengths: Tensor, window: int | None = None) -> Tensor:
     """`[B,keys]`: which slots of its whole table each sequence's last query sees."""
-    key, ends = torch.arange(block_table.shape[1] * cache.shape[1], device=lengths.device), lengths[:, None]
+    key = torch.arange(block_table.shape[1] * cache.shape[1], device=lengths.device)
+    ends = lengths[:, None]
     return key < ends if window is None else (key < ends) & (key >= ends - window)
 
 

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from backends.kernels.attention import alike, spans
+from backends.kernels.batching import alike, along_rows, runs, spans
 from backends.kernels.common import Kernels, put_live
 from backends.spec import Unsupported
 
@@ -28,10 +28,10 @@ def by_length(
     for length, members in alike(lengths).items():
         if not length:
             continue
-        numbers, own, starts = torch.tensor([[m, places[m], sequences[m].start] for m in members]).unbind(1)
-        rows = (starts[:, None] + torch.arange(length)).flatten()
-        numbers, own, rows = (t.to(states.device) for t in (numbers, own, rows))
-        continues = has_state.index_select(0, numbers).view(-1, *[1] * (states.dim() - 1))
+        numbers = torch.tensor(members).to(states.device)
+        own = torch.tensor([places[member] for member in members]).to(states.device)
+        rows = runs([sequences[member].start for member in members], length, states.device)
+        continues = along_rows(has_state.index_select(0, numbers), states)
         state = states.index_select(0, own).masked_fill(~continues, 0)
         result, state = layer(state, *(t.index_select(0, rows).view(-1, length, *t.shape[1:]) for t in tokens))
         out.index_copy_(0, rows, result.flatten(0, 1).to(out.dtype))
@@ -48,7 +48,7 @@ def one_step(
         raise Unsupported("a recurrent prefill reads its lengths on the host, so it stays out of graphs")
     owner = (torch.arange(count, device=slots.device)[:, None] >= cu_seqlens[1:]).sum(1)
     own = slots.index_select(0, owner).long()
-    continues = has_state.index_select(0, owner).view(count, *[1] * (states.dim() - 1))
+    continues = along_rows(has_state.index_select(0, owner), states)
     state = states.index_select(0, own.clamp(min=0)).masked_fill(~continues, 0)
     result, state = layer(state, *(t[:, None] for t in tokens))
     put_live(states, (own,), state, own >= 0)
@@ -115,8 +115,11 @@ def scan(
 
 class RecurrentKernels(Kernels):
     def _over_batch(self, kernel: str, layer: Layer, *batch: Any) -> Tensor:
-        self.ran(f"gather, {kernel}, {'one step' if self.static else 'one call per length'}", fused=False)
-        return one_step(layer, *batch) if self.static else by_length(layer, *batch)
+        if self.static:
+            self.ran(f"gather, {kernel}, one step", fused=False)
+            return one_step(layer, *batch)
+        self.ran(f"gather, {kernel}, one call per length", fused=False)
+        return by_length(layer, *batch)
 
     def causal_conv(
         self,

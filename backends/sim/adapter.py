@@ -3,15 +3,14 @@
 Both run the CPU's kernels and gloo, and keep ownership, memory and power draw across real processes. Each fault has the
 id of the diagnosis that it gets.
 
-- `hpu-acquire-failed`: Acquiring gives status 26. Cases that fail: `acquire/engine/*`.
-- `no-device-generator`: `torch.Generator(device=...)` raises; the adapter's own generator works. Cases that fail:
-  `generator/stock_generator/*`, `weights/stock_load/*`.
-- `memory-charged-to-neighbour`: A process's own memory reads as all that is used on the card. Cases that fail:
-  `sharing/budget/*`.
-- `npu-kernels-missing`: Every kernel fails, and the error arrives at the next synchronize. Cases that fail:
-  `acquire/preflight` and all that run a kernel, under one cause.
-- `power-supply-trip`: The host goes down when a group draws over 70% of what all cards can. Needs two cards. Cases that
-  fail: `power/ramp/*`.
+- `hpu-acquire-failed` fails `acquire/engine/*`: acquiring gives status 26.
+- `no-device-generator` fails `generator/stock_generator/*` and `weights/stock_load/*`: `torch.Generator(device=...)`
+  raises, while the adapter's own generator works.
+- `memory-charged-to-neighbour` fails `sharing/budget/*`: a process's own memory reads as all that is used on the card.
+- `npu-kernels-missing` fails `acquire/preflight` and every case that runs a kernel, under one cause. A kernel's error
+  arrives at the next synchronize.
+- `power-supply-trip` fails `power/ramp/*`, given two cards: the host goes down when a group draws over 70% of what all
+  cards can.
 
 A simulated card draws 60 W idle and up to 350 W. Its host's power loss kills only the group's processes.
 """
@@ -30,7 +29,7 @@ from torch import Tensor
 from backends.cpu import CpuBackend
 from backends.sim import card as sim
 from backends.sim.config import IDS, Machine
-from backends.spec import Card, Finding, Memory, Reading, Traits
+from backends.spec import Card, Finding, Memory, MiB, Reading, Traits
 
 NAME = "simulated card"
 #: A matmul over this many tokens draws the card's limit.
@@ -41,8 +40,12 @@ SUPPLY_SHARE = 0.7
 
 def ways() -> set[str]:
     """How this process came to be."""
-    found = {"process", "spawn"} if multiprocessing.parent_process() else {"process"}
-    return found | {"ray"} if "ray" in sys.modules and sys.modules["ray"].is_initialized() else found
+    found = {"process"}
+    if multiprocessing.parent_process():
+        found.add("spawn")
+    if "ray" in sys.modules and sys.modules["ray"].is_initialized():
+        found.add("ray")
+    return found
 
 
 class SimBackend(CpuBackend):
@@ -72,7 +75,8 @@ class SimBackend(CpuBackend):
     def cards(self) -> list[Card]:
         fitted = IDS[: self.machine.cards]
         visible = os.environ.get("SIM_VISIBLE_DEVICES", ",".join(fitted)).split(",")
-        return [Card(index, card_id, NAME) for index, card_id in enumerate(i for i in visible if i in fitted)]
+        seen = [card_id for card_id in visible if card_id in fitted]
+        return [Card(index, card_id, NAME) for index, card_id in enumerate(seen)]
 
     def stack(self) -> dict[str, str]:
         return {"driver": "simulated", "mode": "exclusive" if self.exclusive else "shared"}
@@ -89,7 +93,7 @@ class SimBackend(CpuBackend):
         cards, machine = self.cards(), self.machine
         if "hpu-acquire-failed" in machine.fault and ways() & set(machine.way):
             raise RuntimeError("synStatus=26 [Generic failure] Device acquire failed.")
-        self.holding = sim.Holding(cards[index].id, machine.memory << 20, self.exclusive, machine.delay)
+        self.holding = sim.Holding(cards[index].id, machine.memory * MiB, self.exclusive, machine.delay)
 
     def held(self) -> str:
         return self.holding.id
@@ -110,9 +114,18 @@ class SimBackend(CpuBackend):
 
     def telemetry(self, card: Card) -> Reading:
         watts = sim.watts(card.id)
-        counters = dict.fromkeys(("brake_count", "ecc_corrected", "ecc_uncorrected", "errors"), 0)
-        memory = sim.used(card.id), self.machine.memory << 20
-        return Reading(watts, sim.LIMIT_WATTS, 25 + watts / 7, *memory, False, **counters)
+        return Reading(
+            watts=watts,
+            limit_watts=sim.LIMIT_WATTS,
+            celsius=25 + watts / 7,
+            memory_used=sim.used(card.id),
+            memory_total=self.machine.memory * MiB,
+            brake=False,
+            brake_count=0,
+            ecc_corrected=0,
+            ecc_uncorrected=0,
+            errors=0,
+        )
 
     def to_device(self, t: Tensor) -> Tensor:
         self.holding.book(t.nbytes)

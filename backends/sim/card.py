@@ -9,6 +9,7 @@ import uuid
 from typing import NamedTuple
 
 from backends.locks import lock_directory, open_lock
+from backends.spec import MiB
 
 IDLE_WATTS, LIMIT_WATTS = 60.0, 350.0
 #: The sensor shows a load for this long after it ends.
@@ -84,7 +85,8 @@ class Holding:
         except BlockingIOError:
             raise RuntimeError(f"sim: card {card_id} is held by another process") from None
         if not accounts(card_id):
-            time.sleep(min(delay, max(0.0, stamped(f"{PREFIX}-{card_id}.released") + delay - time.time())))
+            reset_ends = stamped(f"{PREFIX}-{card_id}.released") + delay
+            time.sleep(min(delay, max(0.0, reset_ends - time.time())))
         # Locked before it has the name that others look for, since they remove the accounts that nobody locks.
         path = lock_directory() / f"{PREFIX}-{card_id}.{uuid.uuid4().hex}.new"
         self.file = path.open("wb", buffering=0)
@@ -93,7 +95,7 @@ class Holding:
 
     def book(self, size: int) -> None:
         """Take this many bytes, or give them back if negative."""
-        if size >= 1 << 20 and size > (free := self.total - used(self.id)):
+        if size >= MiB and size > (free := self.total - used(self.id)):
             raise MemoryError(f"sim: out of memory on card {self.id}: {size} bytes asked for, {free} free")
         self._publish(self.account._replace(memory=self.account.memory + size))
 

@@ -1,6 +1,7 @@
 """The simulated machine, as `CONFORMANCE_SIM` describes it: `cards=2,delay=0.5,fault=no-device-generator`."""
 
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -35,25 +36,36 @@ class Machine:
         return parse(os.environ.get("CONFORMANCE_SIM", ""))
 
 
+def mistake(item: str, wanted: str) -> UnknownBackend:
+    """It is the user's, and so a usage error rather than a broken backend."""
+    return UnknownBackend(f"CONFORMANCE_SIM has {item.strip()[:80]!r}, but {wanted}")
+
+
+def choices(item: str, name: str, value: str) -> tuple[str, ...]:
+    chosen = tuple(part.strip() for part in value.split("+"))
+    if not set(chosen) <= set(CHOICES[name]):
+        raise mistake(item, f"{name} is one of {', '.join(CHOICES[name])}")
+    return chosen
+
+
+def number(item: str, name: str, value: str) -> Any:
+    kind, least, most = NUMBERS[name]
+    with suppress(ValueError):
+        if least <= kind(value) <= most:
+            return kind(value)
+    noun = "whole number" if kind is int else "number"
+    raise mistake(item, f"{name} is a {noun} from {least} to {most}")
+
+
 @cache
 def parse(text: str) -> Machine:
-    """A mistake is the user's, and so a usage error rather than a broken backend."""
     given: dict[str, Any] = {}
     for item in filter(str.strip, text.lower().split(",")):
         name, _, value = (part.strip() for part in item.partition("="))
         if name in CHOICES:
-            given[name] = (*given.get(name, ()), *(part.strip() for part in value.split("+")))
-            valid, wanted = set(given[name]) <= set(CHOICES[name]), f"{name} is one of {', '.join(CHOICES[name])}"
+            given[name] = given.get(name, ()) + choices(item, name, value)
         elif name in NUMBERS:
-            kind, least, most = NUMBERS[name]
-            wanted = f"{name} is a {'whole ' * (kind is int)}number from {least} to {most}"
-            try:
-                given[name] = kind(value)
-                valid = least <= given[name] <= most
-            except ValueError:
-                valid = False
+            given[name] = number(item, name, value)
         else:
-            valid, wanted = False, f"the switches are {', '.join([*NUMBERS, *CHOICES])}"
-        if not valid:
-            raise UnknownBackend(f"CONFORMANCE_SIM has {item.strip()[:80]!r}, but {wanted}")
+            raise mistake(item, f"the switches are {', '.join([*NUMBERS, *CHOICES])}")
     return Machine(**given)

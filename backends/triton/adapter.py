@@ -5,14 +5,15 @@ GPU it builds on `cuda` or `rocm`. That path has never run. Elsewhere, or with `
 and runs the kernels' source in Triton's interpreter. Those results are labelled simulated: they show a kernel's logic,
 and nothing of the compiler or a card. `--overridden` leaves out the inherited methods.
 
-- `paged_attention`: `unified_attention`, split into 16 segments in a small decode. Declines: any fp8 but the platform's
-  e4m3.
-- `varlen_attention`: `context_attention_fwd`. A chunk's queries are padded to one for each key. Declines: soft caps,
-  `lse`, unequal heads, more queries than keys, a window of 1.
-- `merge_attention`: `merge_attn_states`.
-- `write_kv_cache`: `triton_reshape_and_cache_flash`. Declines: int8, for which vLLM chooses the scales; other fp8.
-- `experts`: `TritonExperts`; for int4, `TritonWNA16Experts`. Declines: fp4, int8 in blocks, int4 with biases, `alpha`
-  or `beta` without `limit`.
+- `paged_attention` calls `unified_attention`, split into 16 segments in a small decode. It declines any fp8 but the
+  platform's e4m3.
+- `varlen_attention` calls `context_attention_fwd`, with a chunk's queries padded to one for each key. It declines soft
+  caps, `lse`, unequal heads, more queries than keys and a window of 1.
+- `merge_attention` calls `merge_attn_states`.
+- `write_kv_cache` calls `triton_reshape_and_cache_flash`. It declines other fp8 too, and int8, for which vLLM chooses
+  the scales.
+- `experts` calls `TritonExperts`, or for int4 `TritonWNA16Experts`. It declines fp4, int8 in blocks, int4 with biases,
+  and `alpha` or `beta` without `limit`.
 
 A view is declined if the kernel has no argument for one of its strides. Beside an fp8 cache the queries stay in 16
 bits, although vLLM on CUDA quantizes them too. `--mode compiled` is declined, since vLLM hides these kernels from the

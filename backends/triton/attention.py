@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from backends.kernels.batching import query_totals
 from backends.preconditions import require
 from backends.spec import Unsupported
 from backends.triton import work
@@ -43,8 +44,7 @@ class TritonAttention(TritonKernels):
     ) -> Tensor:
         require_attention("unified_attention", q, block_table, seq_lens, sinks, cu_seqlens_q)
         is_decode = cu_seqlens_q is None
-        if cu_seqlens_q is None:
-            cu_seqlens_q = torch.arange(len(q) + 1, dtype=torch.int32, device=q.device)
+        cu_seqlens_q = query_totals(q, cu_seqlens_q)
         segments = self.segment_arguments(q, k_cache) if is_decode else {}
         self.afford(work.paged, q, k_cache, seq_lens, cu_seqlens_q, window, bool(segments))
         out = q.new_empty(q.shape)

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from backends.kernels.common import nibbles
 from backends.kernels.moe import BLOCK
 from backends.preconditions import require
 from backends.spec import Unsupported
@@ -14,11 +15,6 @@ from backends.triton.common import TritonKernels
 ACTIVATIONS = {"silu": "silu", "gelu_tanh": "gelu_tanh", "relu2": "relu2_no_mul"}
 #: With this many experts for each choice in the batch, vLLM leaves the tokens unsorted.
 SPARSE = 4
-
-
-def packed(codes: Tensor) -> Tensor:
-    """Two neighbours of the last axis to a byte, the first in its low half."""
-    return (codes[..., 1::2] << 4 | codes[..., ::2]).contiguous()
 
 
 def with_remote_expert(ids: Tensor, count: int) -> tuple[Tensor, Tensor]:
@@ -83,15 +79,16 @@ class TritonMoe(TritonKernels):
         )
         kernel_class = self.vllm.TritonWNA16Experts if format == "int4" else self.vllm.TritonExperts
         kernel = kernel_class(config, quantization)
-        rows, named, expert_map = w_in.shape[1], count, None
+        named, expert_map = count, None
         # Unsorted, the kernel itself writes zeros for an id of -1. A map would keep it from that path.
         if format == "int4" or SPARSE * ids.numel() > count:
-            named, (ids, expert_map) = count + 1, with_remote_expert(ids, count)
+            ids, expert_map = with_remote_expert(ids, count)
+            named = count + 1
         if format == "int4":
-            w_in, w_out = packed(w_in), packed(w_out)
+            w_in, w_out = nibbles(w_in), nibbles(w_out)
         prepare = self.vllm.MoEPrepareAndFinalizeNoDPEPModular().prepare
         codes, scales, *_ = prepare(x, weights, ids, named, expert_map, weight_input, quantization)
-        shapes = kernel.workspace_shapes(len(x), rows, hidden, ids.shape[1], named, count, None, gate)
+        shapes = kernel.workspace_shapes(len(x), w_in.shape[1], hidden, ids.shape[1], named, count, None, gate)
         kernel.apply(
             output=out,
             hidden_states=codes,
@@ -129,7 +126,7 @@ class TritonMoe(TritonKernels):
             if options["w1_bias"] is not None or options["w2_bias"] is not None:
                 raise Unsupported("vLLM chooses its Triton int4 experts only for a layer without biases")
             if zeros is not None:
-                options = options | {"w1_zp": packed(zeros[0].mT).mT, "w2_zp": packed(zeros[1].mT).mT}
+                options = options | {"w1_zp": nibbles(zeros[0].mT).mT, "w2_zp": nibbles(zeros[1].mT).mT}
             return configs.int4_w4a16_moe_quant_config(block_shape=[0, w_out.shape[2] // scales.shape[2]], **options)
         if format not in ("int8", "fp8"):
             raise Unsupported(f"vLLM's Triton experts take no {format}")

@@ -33,7 +33,9 @@ def align(
     blocks = 0
     for expert in chosen[chosen >= 0].unique().tolist():
         for members in (chosen == expert).nonzero()[:, 0].split(block):
-            order[blocks * block :][: len(members)], owners[blocks] = members, expert
+            start = blocks * block
+            order[start : start + len(members)] = members
+            owners[blocks] = expert
             blocks += 1
     total.fill_(blocks * block)
 

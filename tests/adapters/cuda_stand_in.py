@@ -127,8 +127,13 @@ def pack_int4(pairs, inner_tiles):
 
 
 def int4_mm(x, packed, group, scales_and_offsets):
-    n, k = len(packed) * 8, x.shape[1]
     checks.int4_mm(x, packed, group, scales_and_offsets)
+    return int4_product(x, packed, group, scales_and_offsets)
+
+
+def int4_product(x, packed, group, scales_and_offsets):
+    """The arithmetic alone, which is ROCm's too."""
+    n, k = len(packed) * 8, x.shape[1]
     pairs = packed.view(torch.uint8).view(n, k // 2)
     codes = torch.stack([pairs >> 4, pairs & 15], 2).view(n, k).float()
     scales, offsets = scales_and_offsets.float().repeat_interleave(group, 0).permute(2, 1, 0)

@@ -28,9 +28,10 @@ from backends.cuda.kernels.sdpa import (
     in_parts,
     longest,
     most_queries,
-    ungrouped,
 )
 from backends.kernels import NATIVE_GQA, heads_first, visible_keys
+from backends.kernels.attention import ungrouped
+from backends.kernels.batching import query_totals
 from backends.spec import Unsupported
 
 
@@ -238,16 +239,11 @@ class CudaAttention(FusedAttention):
                 **others,
             )
         self.ran("_flash_attention_forward (paged)", fused=True)
-        if cu_seqlens_q is None:
-            query_totals = torch.arange(len(q) + 1, dtype=torch.int32, device=q.device)
-            most = 1
-        else:
-            query_totals = cu_seqlens_q.contiguous()
-            most = most_queries(cu_seqlens_q, len(q))
+        most = 1 if cu_seqlens_q is None else most_queries(cu_seqlens_q, len(q))
         key_totals = F.pad(seq_lens.cumsum(0, dtype=torch.int32), (1, 0))
         paging = {"seqused_k": seq_lens.contiguous(), "block_table": block_table.contiguous()}
         # An upper bound serves. A graph takes the most that the table has room for, as vLLM's does.
         most_keys = block_table.shape[1] * k_cache.shape[1] if self.static else longest(key_totals)
-        totals, lengths = (query_totals, key_totals), (most, most_keys)
-        out, _ = flash(q, k_cache, v_cache, totals, lengths, scale, causal=True, window=window, **paging)
+        totals = query_totals(q, cu_seqlens_q), key_totals
+        out, _ = flash(q, k_cache, v_cache, totals, (most, most_keys), scale, causal=True, window=window, **paging)
         return out

@@ -78,14 +78,6 @@ def as_bias(visible: Tensor, q: Tensor) -> Tensor:
     return bias.masked_fill_(~visible, -torch.inf).expand(*q.shape[:3], keys)
 
 
-def ungrouped(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-    """k and v with a head for each of q's."""
-    group = q.shape[1] // k.shape[1]
-    if group == 1:
-        return k, v
-    return k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
-
-
 def in_parts(
     attend: Callable[..., Any],
     most: int,

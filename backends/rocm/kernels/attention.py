@@ -20,9 +20,9 @@ from backends.cuda.kernels.sdpa import (
     flash,
     in_parts,
     longest,
-    ungrouped,
 )
 from backends.kernels import heads_first, visible_keys
+from backends.kernels.attention import ungrouped
 
 MATH = SDPBackend.MATH
 ALIGNMENT = 8  #: In elements. The kernel is compiled for such starts and strides, and nothing checks them.

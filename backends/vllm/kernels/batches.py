@@ -6,11 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from backends.kernels.batching import along_rows
 from backends.kernels.common import live_rows
-
-
-def leading(mask: Tensor, like: Tensor) -> Tensor:
-    return mask.view(-1, *[1] * (like.dim() - 1))
 
 
 @dataclass(frozen=True)
@@ -24,7 +21,7 @@ class Batch:
     def initial_states(self) -> Tensor:
         """Each sequence's, in a new tensor. Padding gets the content of the pool's last slot."""
         found = self.states[self.slots]
-        return found.masked_fill(leading(~self.has_state & (self.slots >= 0), found), 0).contiguous()
+        return found.masked_fill(along_rows(~self.has_state & (self.slots >= 0), found), 0).contiguous()
 
     def store(self, final: Tensor) -> None:
         """Write each sequence's state to its slot. Padding repeats a live write, so that the host reads nothing."""

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from backends.base import Backend
+from backends.kernels.common import nibbles
 from backends.spec import Unsupported, dtype_name
 
 #: Ops that only allocate, move or convert.
@@ -75,7 +76,8 @@ def loaded(weight: Tensor) -> torch.nn.Parameter:
     return torch.nn.Parameter(weight.contiguous(), requires_grad=False)
 
 
-def dense(t: Tensor | None) -> Tensor | None:
+def contiguous(t: Tensor | None) -> Tensor | None:
+    """For an optional argument."""
     return None if t is None else t.contiguous()
 
 
@@ -105,12 +107,6 @@ def stored(cache: Tensor) -> Tensor:
     return cache.view(torch.uint8) if cache.element_size() == 1 else cache
 
 
-def query_totals(q: Tensor, cu_seqlens_q: Tensor | None) -> Tensor:
-    if cu_seqlens_q is None:
-        return torch.arange(len(q) + 1, dtype=torch.int32, device=q.device)
-    return cu_seqlens_q.contiguous()
-
-
 def require_repackable(*tensors: Tensor) -> None:
     if any(t.numel() >= 2**31 for t in tensors):
         raise Unsupported("vLLM's kernel has a layout of its own, and 2^31 elements are too many to repack")
@@ -119,12 +115,6 @@ def require_repackable(*tensors: Tensor) -> None:
 def require_latent(q: Tensor, value_size: int) -> None:
     if (q.shape[2], value_size) != (576, 512):
         raise Unsupported("vLLM's kernels for latent attention take keys of 576 and values of 512")
-
-
-def nibbles(codes: Tensor, dim: int = -1) -> Tensor:
-    """4-bit codes in pairs along an axis, the first in the low half of its byte."""
-    low, high = codes.unflatten(dim, (-1, 2)).unbind(dim % codes.dim() + 1)
-    return (low | high << 4).contiguous()
 
 
 def words(codes: Tensor) -> Tensor:

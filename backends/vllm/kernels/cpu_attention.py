@@ -1,16 +1,23 @@
 """Attention and the cache write on a CPU. One paged kernel serves prefill, decode and encoders."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from backends.kernels.batching import query_totals
 from backends.spec import Unsupported
-from backends.vllm.kernels.common import VllmKernels, cache_format, dense, query_totals, require_repackable
+from backends.vllm.kernels.common import VllmKernels, cache_format, contiguous, require_repackable
 from backends.vllm.kernels.cpu_cache import Layout, layout_for
 
 #: The engine's default on a CPU.
 BLOCK_SIZE = 128
+
+
+class PagedBatch(NamedTuple):
+    table: Tensor
+    query_totals: Tensor
+    lengths: Tensor
 
 
 def scales_of(k_scale: float | None, v_scale: float | None) -> list[float]:
@@ -35,9 +42,7 @@ class CpuAttention(VllmKernels):
         layout: Layout,
         q: Tensor,
         halves: tuple[Tensor, ...],
-        table: Tensor,
-        totals: Tensor,
-        lengths: Tensor,
+        batch: PagedBatch,
         scale: float,
         causal: bool,
         window: int | None,
@@ -49,6 +54,7 @@ class CpuAttention(VllmKernels):
         from vllm import envs
 
         self.ran(f"_C.cpu_attention_with_kv_cache ({layout.isa})", fused=True)
+        table, totals, lengths = batch
         window = -1 if window is None else window
         schedule = ops.cpu_attn_get_scheduler_metadata(
             num_reqs=len(lengths),
@@ -79,7 +85,7 @@ class CpuAttention(VllmKernels):
             block_table=table,
             softcap=softcap or 0.0,
             scheduler_metadata=schedule,
-            s_aux=dense(sinks),
+            s_aux=contiguous(sinks),
             k_scale=scales[0],
             v_scale=scales[1],
             kv_cache_dtype=layout.format,
@@ -107,8 +113,8 @@ class CpuAttention(VllmKernels):
         blocks, table, slots = consecutive_blocks(cu_seqlens_k)
         halves = layout.halves(blocks, k.shape[1])
         layout.write(k, v, halves, slots)
-        batch = table, cu_seqlens_q.contiguous(), cu_seqlens_k.diff()
-        return self._attend_paged(layout, q, halves, *batch, scale, causal, window, softcap, sinks, [1.0, 1.0])
+        batch = PagedBatch(table, cu_seqlens_q.contiguous(), cu_seqlens_k.diff())
+        return self._attend_paged(layout, q, halves, batch, scale, causal, window, softcap, sinks, [1.0, 1.0])
 
     def paged_attention(
         self,
@@ -129,8 +135,8 @@ class CpuAttention(VllmKernels):
         require_repackable(k_cache)
         layout = layout_for(q, k_cache.dtype, cache_format(k_cache, k_scale), k_cache.shape[1])
         halves, scales = layout.packed(k_cache, v_cache), scales_of(k_scale, v_scale)
-        batch = block_table.contiguous(), query_totals(q, cu_seqlens_q), seq_lens.contiguous()
-        return self._attend_paged(layout, q, halves, *batch, scale, True, window, softcap, sinks, scales)
+        batch = PagedBatch(block_table.contiguous(), query_totals(q, cu_seqlens_q), seq_lens.contiguous())
+        return self._attend_paged(layout, q, halves, batch, scale, True, window, softcap, sinks, scales)
 
     def write_kv_cache(
         self,

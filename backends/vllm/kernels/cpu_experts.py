@@ -6,9 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from backends.kernels.common import nibbles
 from backends.preconditions import require
 from backends.spec import Unsupported
-from backends.vllm.kernels.common import NARROW, VllmKernels, dense, has_op, nibbles, require_repackable, words
+from backends.vllm.kernels.common import NARROW, VllmKernels, contiguous, has_op, require_repackable, words
 from backends.vllm.kernels.products import BLOCK, activation_name, in_turns, local_choice
 
 #: The kernels work on so many channels at a time.
@@ -40,7 +41,7 @@ def packed_plain(w_in: Tensor, w_out: Tensor, b_in: Tensor | None, activation: s
         w_in, w_out = padded_halves(w_in, missing), F.pad(w_out, (0, missing))
         b_in = None if b_in is None else padded_halves(b_in, missing)
     first, second = (ops.cpu_prepack_moe_weight(weight.contiguous(), isa) for weight in (w_in, w_out))
-    return first, second, dense(b_in)
+    return first, second, contiguous(b_in)
 
 
 def packed_codes(format: str, codes: list[Tensor], scales: list[Tensor], zeros: Any) -> tuple[Any, ...]:
@@ -48,15 +49,20 @@ def packed_codes(format: str, codes: list[Tensor], scales: list[Tensor], zeros: 
     from vllm import _custom_ops as ops
     from vllm.model_executor.layers.fused_moe.experts import cpu_moe
 
+    if format == "int4":
+        by_group = [t.mT.contiguous() for t in scales]
+        if zeros is None:
+            weights = [words(t).mT.contiguous() for t in codes]
+            return cpu_moe.prepare_int4_moe_layer_for_cpu(*weights, *by_group)
+        weights = [awq_words(t.mT) for t in codes]
+        points = [awq_words(t.mT) for t in zeros]
+        return cpu_moe.prepare_int4_moe_layer_for_cpu(*weights, *by_group, ops.CPUQuantAlgo.AWQ, *points)
+    scales = [t.contiguous() for t in scales]
+    no_points = None, None
     if format == "mxfp4":
-        return *cpu_moe.prepare_mxfp4_moe_layer_for_cpu(*map(nibbles, codes), *map(dense, scales)), None, None
-    if format != "int4":
-        return *(torch.ops._C.convert_weight_packed(t.contiguous()) for t in codes), *map(dense, scales), None, None
-    by_group = [t.mT.contiguous() for t in scales]
-    if zeros is None:
-        return cpu_moe.prepare_int4_moe_layer_for_cpu(*(words(t).mT.contiguous() for t in codes), *by_group)
-    first, second, *points = (awq_words(t.mT) for t in (*codes, *zeros))
-    return cpu_moe.prepare_int4_moe_layer_for_cpu(first, second, *by_group, ops.CPUQuantAlgo.AWQ, *points)
+        return *cpu_moe.prepare_mxfp4_moe_layer_for_cpu(*map(nibbles, codes), *scales), *no_points
+    weights = [torch.ops._C.convert_weight_packed(t.contiguous()) for t in codes]
+    return *weights, *scales, *no_points
 
 
 def awq_words(codes: Tensor) -> Tensor:
@@ -121,7 +127,7 @@ class CpuExperts(VllmKernels):
             isa = instruction_set(x.dtype)
             self.ran(f"_C.cpu_fused_moe ({isa})", fused=True)
             w_in, w_out, b_in = packed_plain(w_in, w_out, b_in, name, isa)
-            ops.cpu_fused_moe(out, x, w_in, w_out, b_in, dense(b_out), weights, ids, name, isa, weight_input)
+            ops.cpu_fused_moe(out, x, w_in, w_out, b_in, contiguous(b_out), weights, ids, name, isa, weight_input)
             return out
 
         require_quantized(x, w_out, s_out, format)
@@ -132,9 +138,23 @@ class CpuExperts(VllmKernels):
         self.ran(f"_C.fused_experts_cpu ({METHODS[format]})", fused=True)
         if is_gpt_oss:
             w_in, s_in, b_in = in_turns(w_in), in_turns(s_in), in_turns(b_in)
-        w_in, w_out, *tables = packed_codes(format, [w_in, w_out], [s_in, s_out], zeros)
-        biases = [None if bias is None else bias.float().contiguous() for bias in (b_in, b_out)]
-        clamp = (alpha, limit) if is_gpt_oss else (None, None)
-        method, block = ops.CPUQuantMethod[METHODS[format]], BLOCK if format == "fp8" else None
-        ops.fused_experts_cpu(out, x, w_in, w_out, weights, ids, method, *tables, block, *biases, *clamp)
+        w_in, w_out, s_in, s_out, z_in, z_out = packed_codes(format, [w_in, w_out], [s_in, s_out], zeros)
+        ops.fused_experts_cpu(
+            out=out,
+            hidden_states=x,
+            w1=w_in,
+            w2=w_out,
+            topk_weights=weights,
+            topk_ids=ids,
+            moe_comp_method=ops.CPUQuantMethod[METHODS[format]],
+            w1_scale=s_in,
+            w2_scale=s_out,
+            w1_zero=z_in,
+            w2_zero=z_out,
+            block_size=BLOCK if format == "fp8" else None,
+            w1_bias=None if b_in is None else b_in.float().contiguous(),
+            w2_bias=None if b_out is None else b_out.float().contiguous(),
+            alpha=alpha if is_gpt_oss else None,
+            limit=limit if is_gpt_oss else None,
+        )
         return out

@@ -7,8 +7,8 @@ from backends.preconditions import require
 from backends.spec import Unsupported
 from backends.vllm.kernels.common import VllmKernels, has_op, require_latent
 
-#: What follows the scale in both of `AMX_MLA`'s kernels: no cap, cross attention, window, encoder or sinks.
-NO_FEATURES = 0.0, False, 0, None, None
+#: Both of `AMX_MLA`'s kernels take these.
+NO_FEATURES = {"logit_cap": 0.0, "is_cross_attn": False, "sliding_window_size": 0, "encoder_lens": None, "sinks": None}
 
 
 class CpuLatent(VllmKernels):
@@ -33,7 +33,8 @@ class CpuLatent(VllmKernels):
         require_latent(q, value_size)
         require("vLLM's latent attention on a CPU", cache, contiguous=True)
         # The engine joins the two parts of each query into a new tensor.
-        q, out = q.clone(memory_format=torch.contiguous_format), q.new_zeros(*q.shape[:2], value_size)
+        q = q.clone(memory_format=torch.contiguous_format)
+        out = q.new_zeros(*q.shape[:2], value_size)
         if cache.shape[1] == 16 and cu_seqlens_q is None:
             self.ran("_C.mla_decode_kvcache", fused=True)
             ops.mla_decode_kvcache_cpu(out, q, cache, scale, block_table.contiguous(), seq_lens.contiguous())
@@ -60,9 +61,21 @@ class CpuLatent(VllmKernels):
         if totals is None:
             self.ran("_C.decode_attention_cpu", fused=True)
             splits = amx_mla._compute_num_kv_splits(max(lengths.tolist(), default=0), torch.get_num_threads())
-            parts = torch.zeros(*q.shape[:2], splits, value_size + 1)
-            batch = slots.contiguous(), sequences, lengths
-            ops.cpu_mla_decode(q, keys, values, out, None, None, None, parts, *batch, scale, *NO_FEATURES)
+            ops.cpu_mla_decode(
+                query=q,
+                k_buffer=keys,
+                v_buffer=values,
+                output=out,
+                key=None,
+                value=None,
+                loc=None,
+                attn_logits=torch.zeros(*q.shape[:2], splits, value_size + 1),
+                req_to_token=slots.contiguous(),
+                req_pool_indices=sequences,
+                seq_lens=lengths,
+                sm_scale=scale,
+                **NO_FEATURES,
+            )
             return
         starts, counts = totals[:-1].long().contiguous(), totals.diff().long()
         if (counts > lengths).any():
@@ -70,6 +83,21 @@ class CpuLatent(VllmKernels):
         self.ran("_C.extend_attention_cpu", fused=True)
         # It takes the new tokens' keys apart from the cache.
         owner = sequences.repeat_interleave(counts)
-        new = keys[slots[owner, torch.arange(len(q)) + (lengths - counts - starts)[owner]]]
-        extent = slots.long().contiguous(), sequences, lengths, counts, starts, max(counts.tolist(), default=0)
-        ops.cpu_mla_extend(q, new, new[..., :value_size], out, keys, values, *extent, scale, *NO_FEATURES)
+        positions = torch.arange(len(q)) + (lengths - counts - starts)[owner]
+        new = keys[slots[owner, positions]]
+        ops.cpu_mla_extend(
+            q_extend=q,
+            k_extend=new,
+            v_extend=new[..., :value_size],
+            o_extend=out,
+            k_buffer=keys,
+            v_buffer=values,
+            req_to_token=slots.long().contiguous(),
+            req_pool_indices=sequences,
+            seq_lens=lengths,
+            extend_seq_lens=counts,
+            extend_start_loc=starts,
+            max_len_extend=max(counts.tolist(), default=0),
+            sm_scale=scale,
+            **NO_FEATURES,
+        )

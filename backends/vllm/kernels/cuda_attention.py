@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from backends.cuda.kernels.layout import require_aligned
+from backends.kernels.batching import query_totals
 from backends.preconditions import require
 from backends.spec import Unsupported
-from backends.vllm.kernels.common import NARROW, VllmKernels, cache_format, query_totals, require_latent, stored
+from backends.vllm.kernels.common import NARROW, VllmKernels, cache_format, require_latent, stored
 
 KERNEL = "vLLM's FlashAttention"
 

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from backends.cuda.kernels.layout import fresh, require_aligned
+from backends.kernels.common import nibbles
 from backends.preconditions import require
 from backends.spec import Unsupported
-from backends.vllm.kernels.common import NARROW, VllmKernels, dense, loaded, nibbles, require_repackable
+from backends.vllm.kernels.common import NARROW, VllmKernels, contiguous, loaded, require_repackable
 from backends.vllm.kernels.products import BLOCK, activation_name, in_turns, int4_layer, local_choice
 
 
@@ -17,7 +18,9 @@ def fp4_layer(dtype: torch.dtype, codes: Tensor, scales: Tensor, global_scale: f
     from vllm.model_executor.layers.quantization.utils.marlin_utils_fp4 import prepare_fp4_layer_for_marlin
 
     layer: Any = torch.nn.Module()
-    layer.weight, layer.weight_scale, layer.params_dtype = loaded(nibbles(codes)), loaded(scales), dtype
+    layer.weight = loaded(nibbles(codes))
+    layer.weight_scale = loaded(scales)
+    layer.params_dtype = dtype
     layer.output_size_per_partition, layer.input_size_per_partition = codes.shape
     if global_scale is not None:
         layer.weight_global_scale = loaded(scales.new_full((), global_scale, dtype=torch.float32))
@@ -116,8 +119,17 @@ class CudaProducts(VllmKernels):
         if format == "mxfp4":
             require("Marlin's mxfp4 kernel", x, dtypes=[torch.bfloat16])
         layer = fp4_layer(x.dtype, codes, scales, global_scale if format == "nvfp4" else None)
-        weight = layer.weight, layer.weight_scale, getattr(layer, "weight_global_scale", None)
-        return self.through("apply_fp4_marlin_linear", apply_fp4_marlin_linear, x, *weight, None, *codes.shape)
+        return self.through(
+            "apply_fp4_marlin_linear",
+            apply_fp4_marlin_linear,
+            input=x,
+            weight=layer.weight,
+            weight_scale=layer.weight_scale,
+            weight_global_scale=getattr(layer, "weight_global_scale", None),
+            workspace=None,
+            size_n=codes.shape[0],
+            size_k=codes.shape[1],
+        )
 
     def experts(
         self,
@@ -161,9 +173,23 @@ class CudaProducts(VllmKernels):
             w_in, b_in = in_turns(w_in), in_turns(b_in)
         if format == "int4":
             w_in, w_out = nibbles(w_in), nibbles(w_out)
-        tables = {"w1_scale": dense(s_in), "w2_scale": dense(s_out), "w1_bias": dense(b_in), "w2_bias": dense(b_out)}
-        config = FusedMoEQuantConfig.make(**settings, **tables)
+        config = FusedMoEQuantConfig.make(
+            **settings,
+            w1_scale=contiguous(s_in),
+            w2_scale=contiguous(s_out),
+            w1_bias=contiguous(b_in),
+            w2_bias=contiguous(b_out),
+        )
+        weights, ids = local_choice(weights, ids)
         # Two Triton products, the activation between them, and a sum.
         self.ran("fused_experts (Triton)", fused=False)
-        operands = x.contiguous(), w_in.contiguous(), w_out.contiguous(), *local_choice(weights, ids)
-        return fused_experts(*operands, MoEActivation(name), weight_input, quant_config=config)
+        return fused_experts(
+            hidden_states=x.contiguous(),
+            w1=w_in.contiguous(),
+            w2=w_out.contiguous(),
+            topk_weights=weights,
+            topk_ids=ids,
+            activation=MoEActivation(name),
+            apply_router_weight_on_input=weight_input,
+            quant_config=config,
+        )

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from backends.spec import Unsupported
-from backends.vllm.kernels.common import VllmKernels, dense, scratch
+from backends.vllm.kernels.common import VllmKernels, contiguous, scratch
 
 
 class Functions(VllmKernels):
@@ -45,7 +45,7 @@ class Functions(VllmKernels):
             topk_group=top_groups,
             scoring_func=scoring.replace("_", ""),
             routed_scaling_factor=scale,
-            e_score_correction_bias=dense(bias),
+            e_score_correction_bias=contiguous(bias),
         )
         # Of the hidden states, a router reads only how many there are.
         return self.through(type(router).__name__, router.select_experts, logits, logits)
@@ -75,5 +75,5 @@ class Functions(VllmKernels):
             top_k = top_k.masked_fill(top_k == 0, vocabulary).clamp(max=vocabulary)
         # Each seeded request has a generator, and here all rows share one.
         generators = {} if generator is None else dict.fromkeys(range(len(logits)), generator)
-        tokens, _ = self.through_layer(TopKTopPSampler(), scratch(logits), generators, top_k, dense(top_p))
+        tokens, _ = self.through_layer(TopKTopPSampler(), scratch(logits), generators, top_k, contiguous(top_p))
         return tokens.to(torch.int64)

@@ -40,7 +40,8 @@ def rope_layer(
     from vllm.model_executor.layers.rotary_embedding import MRotaryEmbedding, RotaryEmbedding
 
     # The layer's own table, for one position, gives way to the case's.
-    settings = x.shape[2], 2 * cos.shape[1], 1, 10000.0, not interleaved, x.dtype
+    head_size, rotary, positions, base = x.shape[2], 2 * cos.shape[1], 1, 10000.0
+    settings = head_size, rotary, positions, base, not interleaved, x.dtype
     layer = RotaryEmbedding(*settings) if sections is None else MRotaryEmbedding(*settings, list(sections), take_turns)
     layer.cos_sin_cache = torch.cat([cos, sin], 1).contiguous()
     return layer

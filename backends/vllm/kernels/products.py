@@ -29,19 +29,18 @@ def int4_layer(dtype: torch.dtype, codes: Tensor, scales: Tensor, zeros: Tensor 
     from vllm.scalar_type import scalar_types
 
     require("vLLM's int4 checkpoint format", codes, multiple_of=8)
-    shape, group = tuple(codes.T.shape), codes.shape[1] // scales.shape[1]
+    shape = tuple(codes.T.shape)
+    group = codes.shape[1] // scales.shape[1] if scales.shape[1] > 1 else -1  # -1 is a scale for each channel.
     kind = scalar_types.uint4b8 if zeros is None else scalar_types.uint4
-    config = MPLinearLayerConfig(shape, shape, kind, dtype, group if scales.shape[1] > 1 else -1, zeros is not None)
+    config = MPLinearLayerConfig(shape, shape, kind, dtype, group, zeros is not None)
     try:
         kernel = choose_mp_linear_kernel(config)(config, "weight", "scales", "zeros")
     except ValueError as reasons:
         raise Unsupported(" ".join(str(reasons).split())) from None
     layer: Any = torch.nn.Module()
-    layer.weight, layer.scales, layer.bias = (
-        checkpoint_tensor(words(codes), packed_dim=1),
-        checkpoint_tensor(scales),
-        None,
-    )
+    layer.weight = checkpoint_tensor(words(codes), packed_dim=1)
+    layer.scales = checkpoint_tensor(scales)
+    layer.bias = None
     if zeros is not None:
         layer.zeros = checkpoint_tensor(words(zeros.T).T, packed_dim=0)
     kernel.process_weights_after_loading(layer)

@@ -10,7 +10,7 @@ from torch import Tensor
 from backends.preconditions import require
 from backends.spec import Unsupported
 from backends.vllm.kernels.batches import Batch, over_batch
-from backends.vllm.kernels.common import NARROW, VllmKernels, dense, has_op, scratch
+from backends.vllm.kernels.common import NARROW, VllmKernels, contiguous, has_op, scratch
 
 #: vLLM's own is slot 0, but these kernels let the caller choose.
 PADDING = -1
@@ -52,7 +52,7 @@ class Mamba(VllmKernels):
         bias: Tensor | None = None,
         silu: bool = True,
     ) -> Tensor:
-        kernel = partial(self._convolve, weight.contiguous(), dense(bias), silu)
+        kernel = partial(self._convolve, weight.contiguous(), contiguous(bias), silu)
         return over_batch(kernel, [x], states, slots, cu_seqlens, has_state)
 
     def _convolve(self, weight: Tensor, bias: Tensor | None, silu: bool, batch: Batch, x: Tensor) -> Tensor:
@@ -85,7 +85,7 @@ class Mamba(VllmKernels):
         *,
         D: Tensor | None = None,
     ) -> Tensor:
-        kernel = partial(self._scan, A.contiguous(), dense(D))
+        kernel = partial(self._scan, A.contiguous(), contiguous(D))
         return over_batch(kernel, [x, dt, B, C], states, slots, cu_seqlens, has_state)
 
     def _scan(self, A: Tensor, D: Tensor | None, batch: Batch, x: Tensor, dt: Tensor, B: Tensor, C: Tensor) -> Tensor:

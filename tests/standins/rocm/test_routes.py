@@ -14,11 +14,8 @@ from tests.standins.rocm import kernels
 from tests.standins.rocm.card import Amd, chip
 
 pytestmark = pytest.mark.usefixtures("amd")
-FLASH, EFFICIENT, PACKED = (
-    "_flash_attention_forward",
-    "_efficient_attention_forward",
-    "_flash_attention_forward (packed)",
-)
+FLASH, EFFICIENT = "_flash_attention_forward", "_efficient_attention_forward"
+PACKED = f"{FLASH} (packed)"
 MASK = (torch.arange(9) % 3 != 1)[None]
 WINDOW = {"causal": True, "window": 3}
 FNUZ, E4M3, BF16 = torch.float8_e4m3fnuz, torch.float8_e4m3fn, torch.bfloat16
