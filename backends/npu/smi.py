@@ -4,8 +4,7 @@ import re
 from dataclasses import dataclass
 from itertools import pairwise
 
-from backends.machine import MIB
-from backends.spec import Reading
+from backends.spec import MiB, Reading
 
 
 @dataclass(frozen=True)
@@ -31,7 +30,7 @@ def memory(cell: str) -> tuple[int, int] | tuple[None, None]:
     """Bytes in use and in all. The cell has a pair for each kind of memory, and HBM, where there is any, comes last."""
     for used, total in reversed(re.findall(r"(\d+) */ *(\d+)", cell)):
         if int(total):
-            return int(used) * MIB, int(total) * MIB
+            return int(used) * MiB, int(total) * MiB
     return None, None
 
 
