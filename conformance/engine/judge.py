@@ -30,21 +30,35 @@ GROSS = 3.0
 SENSELESS = 0.7
 #: A mistake explains the wrong rows if it leaves at most this share of their error. Noise in 256 logits never does.
 LEFT_UNEXPLAINED = 0.5
+#: It explains them fully if it brings this share within the limit. A mistaken router has a few close choices.
+FULLY_EXPLAINED = 0.9
 NEXT_STEP = "Do not serve such a model on this stack, and report the case to the makers of the engine or its plugin."
 
 
 def check_form(answer: Answer, rule: str) -> None:
     request = answer.request
     what = f"a prompt of {len(request.prompt)} tokens"
-    rows = request.new_tokens + (len(request.prompt) - 1 if request.prompt_rows else 0)
-    if (len(answer.generated), len(answer.rows)) != (request.new_tokens, rows):
+    if len(answer.generated) != request.new_tokens or len(answer.rows) != request.rows:
         got = f"{len(answer.generated)} new tokens and {len(answer.rows)} rows of logits"
-        raise Violation(rule, f"{what} got {got}, not {request.new_tokens} and {rows}")
+        raise Violation(rule, f"{what} got {got}, not {request.new_tokens} and {request.rows}")
     for token, row in zip(answer.generated, answer.rows[-request.new_tokens :], strict=True):
         if not 0 <= token < len(row):
             raise Violation(rule, f"{what} got the token {token}, which is not in the vocabulary")
         if request.seed is None and row[token] < row.max():
             raise Violation(rule, f"at temperature 0, {what} got the token {token}, which is not the engine's best")
+
+
+def worst_by_phase(served: list[Served], errors: Tensor) -> dict[str, float]:
+    """The largest error in each phase that took place."""
+    phases = np.array([phase for each in served for phase in each.phases])
+    return {phase: float(errors[phases == phase].max()) for phase in PHASES if phase in phases}
+
+
+def note_phases(observed: Observations, worst: dict[str, float], limit: float) -> None:
+    observed.notes["limit"] = f"{limit:.3g}"
+    observed.notes["phases"] = ", ".join(f"{phase} {error / limit:.2g}" for phase, error in worst.items())
+    if missing := [phase for phase in PHASES if phase not in worst]:
+        observed.notes["not tested"] = f"{', '.join(missing)}: the engine does without them for this model here"
 
 
 @dataclass(frozen=True)
@@ -62,14 +76,10 @@ class Judge:
         if limit >= SENSELESS:
             raise HostFault(f"transformers' own rounding gives a limit of {limit:.3g}, which would admit anything")
         errors = reference.errors(got, want)
-        phases = np.array([phase for each in served for phase in each.phases])
-        worst = {phase: float(errors[phases == phase].max()) for phase in PHASES if phase in phases}
+        worst = worst_by_phase(served, errors)
         largest = max(worst.values())
         observed.measured(min(largest / limit, UNBOUNDED))
-        observed.notes["limit"] = f"{limit:.3g}"
-        observed.notes["phases"] = ", ".join(f"{phase} {error / limit:.2g}" for phase, error in worst.items())
-        if missing := [phase for phase in PHASES if phase not in worst]:
-            observed.notes["not tested"] = f"{', '.join(missing)}: the engine does without them for this model here"
+        note_phases(observed, worst, limit)
         wrong = errors > limit
         if not wrong.any():
             return
@@ -95,5 +105,4 @@ class Judge:
         best = min(left, key=lambda as_if: float(left[as_if].norm()), default=None)
         if best is None or left[best].norm() > LEFT_UNEXPLAINED * errors[wrong].norm():
             return ""
-        # Under a mistaken router a few choices are close, and may go either way.
-        return f"as if {best}" if left[best].quantile(0.9) <= limit else f"mostly as if {best}"
+        return f"as if {best}" if left[best].quantile(FULLY_EXPLAINED) <= limit else f"mostly as if {best}"

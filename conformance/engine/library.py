@@ -12,11 +12,10 @@ from packaging.version import Version
 from backends.spec import Unsupported
 
 OLDEST = 5
+PLUGINS = "habana_frameworks", "torch_npu", "torch_xla", "torch_mlu", "torch_musa", "intel_extension_for_pytorch"
+KERNEL_LIBRARIES = "causal_conv1d", "deepspeed", "fla", "flash_attn", "kernels", "torchao"
 #: transformers imports these where it finds them. They patch torch, or replace its plain code by a card's kernels.
-KEPT_OUT = (
-    *("habana_frameworks", "torch_npu", "torch_xla", "torch_mlu", "torch_musa", "intel_extension_for_pytorch"),
-    *("causal_conv1d", "deepspeed", "fla", "flash_attn", "kernels", "torchao"),
-)
+KEPT_OUT = *PLUGINS, *KERNEL_LIBRARIES
 
 
 def transformers() -> Any:

@@ -29,7 +29,8 @@ class Mistake:
     def logits(self, checkpoint: Checkpoint, answers: list[Answer]) -> Tensor:
         """In float32, which is ample beside a mistake."""
         changed = replace(checkpoint, config=checkpoint.config | self.config, weights=checkpoint.weights | self.weights)
-        model, hooks = changed.model(torch.float32), []  # type: ignore[var-annotated]
+        model = changed.model(torch.float32)
+        hooks: list[Any] = []
 
         def prepare(answer: Answer) -> dict[str, Any]:
             for hook in hooks:
@@ -46,7 +47,8 @@ def count_sink_per_block(model: Any, prompt: int, *, block_size: int, in_prefill
     def lower_scores(_: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         mask = kwargs["attention_mask"]
         positions = torch.arange(mask.shape[-1])
-        first_keys = positions + 1 - (mask[0, 0] == 0).sum(-1)
+        visible = (mask[0, 0] == 0).sum(-1)
+        first_keys = positions + 1 - visible
         blocks = positions // block_size - first_keys // block_size + 1
         if not in_prefill:
             blocks[:prompt] = 1

@@ -14,6 +14,7 @@ from conformance.oracle.draw import Draw
 
 #: The most tokens and sequences in one step. A hybrid model's cache block has to fit beside a few decodes.
 STEP_TOKENS, STEP_SEQUENCES = 384, 8
+#: The tokens of two prompts that come alone, and how many of the second's a third one repeats.
 SHORT, LONG, SHARED = 60, 600, 570
 #: Prompt and new tokens of a batch. It outlasts a step, so that prompts and chunks join sequences that decode.
 MIXED = [(1, 24), (7, 5), (17, 24), (33, 9), (64, 24), (120, 24), (3, 16), (400, 24), (40, 12), (129, 8)]
@@ -34,8 +35,7 @@ def tokens(draw: Draw, count: int) -> list[int]:
 
 def served(answer: Answer, prefill: str, decode: str) -> Served:
     request = answer.request
-    prompt_rows = len(request.prompt) if request.prompt_rows else 1
-    return Served(answer, [prefill] * prompt_rows + [decode] * (request.new_tokens - 1))
+    return Served(answer, [prefill] * request.prefill_rows + [decode] * (request.new_tokens - 1))
 
 
 def probe(generate: Callable[[list[Request]], list[Answer]], settings: Settings, draw: Draw) -> list[Served]:
@@ -45,7 +45,7 @@ def probe(generate: Callable[[list[Request]], list[Answer]], settings: Settings,
     (long,) = generate([Request(long_prompt, 16)])
     (again,) = generate([Request(long_prompt[:SHARED] + tokens(draw, 20), 16, prompt_rows=False)])
     batch = generate([Request(tokens(draw, length), new) for length, new in MIXED])
-    long_phase = "chunked prefill" if settings.chunk and settings.chunk < LONG else "prefill"
+    long_phase = "chunked prefill" if settings.cuts(LONG) else "prefill"
     # What the cache supplied shows in every later row.
     phases_again = ("prefix hit", "prefix hit") if again.cached else (long_phase, "decode")
     alone = [served(short, "prefill", "decode"), served(long, long_phase, "decode"), served(again, *phases_again)]

@@ -13,7 +13,7 @@ from backends.rocm.build import true_device_type
 from backends.spec import Unsupported
 from conformance.device.watched import Watched
 from conformance.models.answer import REFUSED
-from reports.faults import tells_of_device_fault
+from conformance.system.refusals import is_device_fault
 
 REFUSAL = re.compile(
     r"unsupported|not (\w+ )?(support|implemented)|n't support|only support|support\w* only|failed to find a kernel",
@@ -34,6 +34,10 @@ class Settings:
     compilation: str
     graphs: str
 
+    def cuts(self, tokens: int) -> bool:
+        """Whether a prompt of this length is prefilled in chunks."""
+        return 0 < (self.chunk or 0) < tokens
+
 
 @dataclass(frozen=True)
 class Request:
@@ -42,6 +46,15 @@ class Request:
     #: Also give the rows of the prompt, which keeps the request from reading the prefix cache.
     prompt_rows: bool = True
     seed: int | None = None  #: Sample with it, and do not take the best token.
+
+    @property
+    def prefill_rows(self) -> int:
+        """The rows of logits that its prompt gives. The last of them gives the first new token."""
+        return len(self.prompt) if self.prompt_rows else 1
+
+    @property
+    def rows(self) -> int:
+        return self.prefill_rows + self.new_tokens - 1
 
 
 @dataclass(frozen=True)
@@ -60,7 +73,7 @@ class Answer:
 
 def is_refusal(error: Exception) -> bool:
     """Whether the engine says that it does not serve this model here, as against breaking on it."""
-    if isinstance(error, ImportError) or tells_of_device_fault(str(error)):
+    if isinstance(error, ImportError) or is_device_fault(str(error)):
         return False
     if isinstance(error, NotImplementedError):
         return True

@@ -17,14 +17,16 @@ from conformance.oracle.draw import Draw
 FACTORS = (0.33, 0.4, 0.5, 0.65, 0.8, 1.0, 1.1)
 #: The least lead of what is chosen over what is not: about five times what bfloat16 can move it.
 LOGIT_LEAD, SIGMOID_LEAD = 0.08, 0.03
+#: Rows of logits that are drawn, of which the tokens get those whose choice is clear.
 CANDIDATES = 40_000
+#: The lanes of all the routers.
 RESERVED = slice(0, LAYERS * EXPERTS)
 
 
 def best(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """Which are the best, and their lead over the next."""
-    ranked = scores.topk(count + 1).values
-    return scores >= ranked[:, count - 1, None], ranked[:, count - 1] - ranked[:, count]
+    *_, last_chosen, first_left_out = scores.topk(count + 1).values.unbind(1)
+    return scores >= last_chosen[:, None], last_chosen - first_left_out
 
 
 def choice(logits: Tensor, bias: Tensor, config: dict[str, Any]) -> tuple[Tensor, Tensor]:
@@ -58,7 +60,8 @@ def reserve_lanes(weights: dict[str, Tensor], config: dict[str, Any], unit_norm:
         elif name.endswith(("o_proj.weight", "out_proj.weight", "down_proj.weight", "down_proj")):
             weight[..., RESERVED, :] = 0
     for layer in range(LAYERS):
-        prefix, lanes = f"model.layers.{layer}", slice(layer * EXPERTS, (layer + 1) * EXPERTS)
+        prefix = f"model.layers.{layer}"
+        lanes = slice(layer * EXPERTS, (layer + 1) * EXPERTS)
         router = f"{prefix}.mlp.gate" if f"{prefix}.mlp.gate.weight" in weights else f"{prefix}.mlp.router"
         bias = weights.get(f"{router}.bias", weights.get(f"{router}.e_score_correction_bias", torch.zeros(EXPERTS)))
         weights[f"{router}.weight"][:] = torch.eye(WIDTH)[lanes]

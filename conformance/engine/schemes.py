@@ -73,7 +73,7 @@ class Scheme:
         if self.rows == BLOCK:
             return {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [BLOCK, BLOCK]}
         kind = "float" if self.weights == "fp8" else "int"
-        number = {"type": kind, "num_bits": int(self.weights[-1]), "symmetric": True}
+        number = {"type": kind, "num_bits": 4 if self.weights == "int4" else 8, "symmetric": True}
         if self.activations:
             layout = f"{kind}-quantized"
             group = {

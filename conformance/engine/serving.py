@@ -26,8 +26,10 @@ from conformance.harness.lease import need_host_memory
 from conformance.oracle.draw import Draw
 from conformance.system.health import narrow_dtype
 
-#: Of a card's memory, so that two engines stay under half. The host gives an engine's cache a fixed size.
-MEMORY_SHARE, HOST_CACHE = 0.2, 256 * MiB
+#: Of a card's memory, so that two engines stay under half.
+MEMORY_SHARE = 0.2
+#: On the host, an engine's cache has a fixed size.
+HOST_CACHE = 256 * MiB
 #: What one rank takes of the host's memory.
 RANK_MEMORY = 2 * GiB
 #: An engine compiles as it starts and may do so for any batch, so each of these gets this many times `--timeout`.
@@ -80,6 +82,13 @@ def confinement(launcher: Launcher, cards: list[Card]) -> dict[str, str]:
     return variables
 
 
+def free_shared_memory(folder: Path) -> None:
+    """Ranks on a CPU never free theirs. It has the name of the file in this folder where they met."""
+    for meeting in folder.glob("vllm_dist_*"):
+        for memory in Path("/dev/shm").glob(f"{meeting.name}-*"):
+            memory.unlink(missing_ok=True)
+
+
 @contextlib.contextmanager
 def leaving_nothing(scratch: Path, ranks: int) -> Iterator[dict[str, str]]:
     """Variables under which compiled code and temporary files end with the run, so that no other stack meets them."""
@@ -89,10 +98,8 @@ def leaving_nothing(scratch: Path, ranks: int) -> Iterator[dict[str, str]]:
     try:
         yield {"VLLM_DISABLE_COMPILE_CACHE": "1", "TMPDIR": str(folder), "VLLM_RPC_BASE_PATH": sockets}
     finally:
-        # Ranks on a CPU never free their shared memory, which has the name of the file where they met.
-        for meeting in folder.glob("vllm_dist_*") if ranks > 1 else ():
-            for memory in Path("/dev/shm").glob(f"{meeting.name}-*"):
-                memory.unlink()
+        if ranks > 1:
+            free_shared_memory(folder)
 
 
 def arguments(launcher: Launcher, checkpoint: Checkpoint, folder: Path, ranks: int) -> dict[str, Any]:

@@ -18,7 +18,7 @@ import tempfile
 from importlib.util import find_spec
 
 import markers
-from backends.spec import Unsupported
+from backends.spec import Card, Unsupported
 from conformance.device.server import acquire
 from conformance.harness.boundary import cleaned
 from conformance.harness.catalogue import cases, rule
@@ -27,12 +27,14 @@ from conformance.harness.errors import DeviceFault, HostFault
 from conformance.harness.holder import patiently
 from conformance.harness.launcher import Launcher
 from conformance.harness.survey import Installation
+from conformance.ops.declaration import Call
 from conformance.oracle.draw import Draw
 from conformance.oracle.rules import Observations
 from conformance.system import programs, workers
 from conformance.system.health import check_computes, check_holds, check_result, must_work, refusal, workload
 from conformance.system.power import check_history
 
+#: How long a holder may take to exit, and Ray to start.
 EXIT_SECONDS, RAY_SECONDS = 60.0, 180.0
 WAYS = {"spawn": "spawned workers", "ray": "Ray actors"}
 
@@ -85,7 +87,8 @@ def test_bad_index(launcher: Launcher, index: str) -> None:
     bad = count if index == "past-the-last" else 99
     error = refusal(launcher, launcher.spawn(), bad, "acquire.bad-index", f"index {bad} of {count} cards")
     launcher.observed.notes["error"] = error
-    launcher.check("acquire.bad-index", error.partition(": ")[2].strip(), f"the error says nothing: {error}")
+    _, _, message = error.partition(": ")
+    launcher.check("acquire.bad-index", message.strip(), f"the error says nothing: {error}")
 
 
 @rule("acquire.visibility")
@@ -137,6 +140,13 @@ def start_ray(launcher: Launcher, driver: Device) -> None:
         raise HostFault(f"Ray itself did not start: {fault}") from None
 
 
+def check_worker(launcher: Launcher, call: Call, card: Card, report: workers.Report) -> None:
+    who = f"the worker for card {card.index}"
+    message = f"{who}, with the id {card.id}, holds {report.held}"
+    launcher.check("acquire.engine", report.held in (None, card.id), message)
+    check_result(call, pickle.loads(report.result), "acquire.engine", who)
+
+
 def judge_engine(launcher: Launcher, draw: Draw, way: str) -> None:
     """The driver loads the plugin and takes the first card, and a worker each of the others.
 
@@ -174,10 +184,7 @@ def judge_engine(launcher: Launcher, draw: Draw, way: str) -> None:
 
     driver, reports = patiently(installation, attempt)
     for (theirs, _), report in zip(others, reports, strict=True):
-        who = f"the worker for card {theirs.index}"
-        message = f"{who}, with the id {theirs.id}, holds {report.held}"
-        launcher.check("acquire.engine", report.held in (None, theirs.id), message)
-        check_result(call, pickle.loads(report.result), "acquire.engine", who)
+        check_worker(launcher, call, theirs, report)
     if driver_works:
         check_holds(driver, card, "acquire.engine")
         check_computes(launcher, driver, draw, "acquire.engine", "the driver")

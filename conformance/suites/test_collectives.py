@@ -47,7 +47,8 @@ PATIENCE_SECONDS = 30.0
 DECODE_STEPS = 16
 #: A matmul and an all-reduce each, so that over 2,048 calls are queued.
 QUEUED_LAYERS = 1100
-DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.int32)
+FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+DTYPES = (*FLOATS, torch.int32)
 SHAPES = ((1, 1), (3, 1021), (2, 8192))
 
 
@@ -133,10 +134,11 @@ def test_subgroups(launcher: Launcher, draw: Draw, ranks: int) -> None:
 def test_padded_and_queued(launcher: Launcher, draw: Draw) -> None:
     """Libraries that poll for data reserve a value, such as -0.0 or a NaN, to mean that none has come yet."""
     group = Ranks(launcher.open_group(2), draw)
-    for dtype in offered(launcher, DTYPES[:3]):
+    for dtype in offered(launcher, FLOATS):
         terms = group.terms((8, 512), dtype)
         for t in terms:
-            t[1], t[2], t[3] = 0.0, -0.0, -torch.finfo(dtype).smallest_normal / 4
+            t[1], t[2] = 0.0, -0.0
+            t[3] = -torch.finfo(dtype).smallest_normal / 4
         terms[0][5] = terms[1][6] = torch.nan
         for judge in JUDGES.values():
             judge(group, terms)
@@ -150,7 +152,8 @@ def test_padded_and_queued(launcher: Launcher, draw: Draw) -> None:
 @cases(reach="hardening")
 def test_views(launcher: Launcher, draw: Draw) -> None:
     """NCCL refuses a tensor with gaps, so engines pass none on. To take it for one without gaps is wrong."""
-    group, refusals = Ranks(launcher.open_group(2), draw), []
+    group = Ranks(launcher.open_group(2), draw)
+    refusals = []
     for judge, layout in product(JUDGES.values(), ("rows", "columns", "steps", "transposed")):
         try:
             judge(group, group.terms((6, 40), narrow_dtype(launcher)), layout)

@@ -90,7 +90,7 @@ def test_seeded(launcher: Launcher, draw: Draw, prompt: str) -> None:
     text = tokens(draw, STEP_TOKENS + 44 if prompt == "chunked" else 12)
     requests = [Request(text, 6, prompt_rows=False, seed=draw.seed()) for _ in range(2 * STEP_SEQUENCES)]
     with serving(launcher, generate("llama", draw), "engine.seeded", enable_prefix_caching=False) as engine:
-        if prompt == "chunked" and (engine.settings.chunk or len(text)) >= len(text):
+        if prompt == "chunked" and not engine.settings.cuts(len(text)):
             raise Unsupported("the engine does not cut prompts into chunks on this platform")
         with must_work("engine.seeded", f"requests with a seed and a {prompt} prompt were not served"):
             first, second = engine.generate(requests), engine.generate(requests[::-1])[::-1]

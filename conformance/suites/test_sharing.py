@@ -1,19 +1,14 @@
 """Two real processes on one card.
 
-- `side_by_side`, `neighbour_dies`: Two processes compute correctly, and one survives the other's death. Most memory
-  taken: a few MiB.
-- `second_is_refused`: An exclusive card refuses a second process promptly, and the first is unharmed. Most memory
-  taken: a few MiB.
-- `budget`: Two servers size their caches correctly beside a neighbour that is steady, grows or shrinks. Most memory
-  taken: 272 MiB.
-- `out_of_memory`: After one process asks for twice the card, both still work. Most memory taken: a few MiB: the request
-  is refused whole.
-- `memory_returns`: A killed process's memory comes back. Most memory taken: 256 MiB, and up to 2 GiB on a card that
-  leaks.
-- `shared_tensor`: A tensor sent as `torch.multiprocessing` sends it is the same memory in both processes. Most memory
-  taken: a few MiB.
+- `side_by_side`, `neighbour_dies`: Two processes compute correctly, and one survives the other's death.
+- `second_is_refused`: An exclusive card refuses a second process promptly, and the first is unharmed.
+- `budget`: Two servers size their caches correctly beside a neighbour that is steady, grows or shrinks.
+- `out_of_memory`: After one process asks for twice the card, which is refused whole, both still work.
+- `memory_returns`: A killed process's memory comes back.
+- `shared_tensor`: A tensor sent as `torch.multiprocessing` sends it is the same memory in both processes.
 
-Each process also takes what its runtime needs to start.
+Beyond what each process's runtime needs to start, `budget` takes 272 MiB. `memory_returns` takes 256 MiB, and up to
+2 GiB on a card that leaks. The others take a few MiB.
 
 In `budget`, each server has 112 MiB, loads 48 MiB of weights and gives the rest to its cache. Only its own memory is
 judged, to within 16 MiB, so no other program can change the verdict. The notes show the cache that the second server
@@ -53,7 +48,10 @@ BUDGET, WEIGHTS, SWING = 112 * MiB, 48 * MiB, 48 * MiB
 SLACK = 16 * MiB
 #: A leak must show in this many rounds running, of at most `ROUNDS`, before it counts as one.
 LEAKS, ROUNDS = 3, 8
+#: What a process holds when it is killed.
 LOST = 256 * MiB
+#: How far other programs may move the readings meanwhile.
+NOISE = LOST // 4
 #: The least time that a dead process's memory gets to come back.
 RETURN_SECONDS = 2.0
 
@@ -67,11 +65,13 @@ def pair(launcher: Launcher, broken: str, cold: bool = False) -> tuple[Device, D
 @rule("sharing.compute")
 @SHARED
 def test_side_by_side(launcher: Launcher, draw: Draw) -> None:
-    devices, calls = pair(launcher, "sharing.compute"), [workload(launcher, draw) for _ in range(2)]
+    devices = pair(launcher, "sharing.compute")
+    calls = [workload(launcher, draw) for _ in devices]
     for device, call in zip(devices, calls, strict=True):
         device.submit(calling.alternate, [call], 300)
     for device, call, who in zip(devices, calls, WHO, strict=True):
-        for _, result in device.result()[0][0]:
+        (results,), _ = device.result()
+        for _, result in results:
             check_result(call, result, "sharing.compute", who)
 
 
@@ -154,7 +154,7 @@ class Instance:
 def test_budget(launcher: Launcher, draw: Draw, neighbour: str) -> None:
     """A second server sizes its cache while the first is serving. Only own memory is judged: others move the rest."""
     devices = pair(launcher, "sharing.memory")
-    first, second = (Instance(launcher, d, draw, name) for d, name in zip(devices, WHO, strict=True))
+    first, second = (Instance(launcher, device, draw, name) for device, name in zip(devices, WHO, strict=True))
     first.start()
     spare = first.allocate(SWING) if neighbour == "shrinks" else None
     moves: dict[str, Callable[[], object]] = {
@@ -195,19 +195,21 @@ def free(watcher: Device) -> int:
 
 def kill_a_holder(launcher: Launcher, watcher: Device, seconds: float) -> int | None:
     """How much stays lost. None where the readings did not follow the victim, or did not come to rest."""
-    start, victim = free(watcher), launcher.open()
-    high = free(watcher)
+    start = free(watcher)
+    victim = launcher.open()
+    before = free(watcher)
     victim.keep(programs.allocate, LOST)
-    low = free(watcher)
+    taken = before - free(watcher)
     victim.process.kill()
-    deadline, missing = time.monotonic() + seconds, [start - free(watcher)]
-    while missing[-1] > LOST / 4 and time.monotonic() < deadline:
+    deadline = time.monotonic() + seconds
+    missing = [start - free(watcher)]
+    while missing[-1] > NOISE and time.monotonic() < deadline:
         time.sleep(0.05)
         missing.append(start - free(watcher))
-    taken, late = high - low, missing[len(missing) // 2 :]
-    if missing[-1] <= LOST / 4:
-        return 0 if taken > LOST * 3 / 4 else None
-    at_rest = max(late) - min(late) < SLACK
+    if missing[-1] <= NOISE:
+        return 0 if taken > LOST - NOISE else None
+    later_half = missing[len(missing) // 2 :]
+    at_rest = max(later_half) - min(later_half) < SLACK
     return missing[-1] if at_rest and abs(taken - LOST) < SLACK else None
 
 

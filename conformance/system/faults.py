@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import replace
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -49,7 +50,8 @@ def whole_card_as_own(plain: Replacement) -> Any:
 def stale_buffer(plain: Replacement, t: Tensor, **options: Any) -> Any:
     before = remembered.get((t.shape, t.dtype), t)
     remembered[t.shape, t.dtype] = t.clone()
-    return plain(before if next(calls) % 11 == 0 and dist.get_rank() == 1 else t, **options)
+    is_stale = next(calls) % 11 == 0 and dist.get_rank() == 1
+    return plain(before if is_stale else t, **options)
 
 
 @fault(["all_reduce", "reduce_scatter"], "convention", area="collectives")
@@ -109,13 +111,15 @@ def ring_of_1024_calls_overflows(plain: Any, t: Tensor, **options: Any) -> Any:
 
 @fault("all_to_all", "convention", area="collectives")
 def arrivals_in_ring_order(plain: Replacement, t: Tensor, sent: list[int], received: list[int], **options: Any) -> Any:
-    return plain(t, sent, received, **options).roll(-sum(received[: dist.get_rank(options.get("group"))]), 0)
+    from_earlier_ranks = sum(received[: dist.get_rank(options.get("group"))])
+    return plain(t, sent, received, **options).roll(-from_earlier_ranks, 0)
 
 
 @fault("all_to_all", "shape", area="collectives")
 def stops_at_an_empty_part(plain: Replacement, t: Tensor, sent: list[int], received: list[int], **options: Any) -> Any:
     out = plain(t, sent, received, **options)
-    out[sum(received[: [*received, 0].index(0)]) :] = 0
+    arrived = sum(takewhile(bool, received))
+    out[arrived:] = 0
     return out
 
 

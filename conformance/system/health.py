@@ -9,7 +9,7 @@ from backends.diagnosis import diagnose
 from backends.spec import Card, Unsupported
 from conformance.device import calling
 from conformance.device.calling import Outputs
-from conformance.device.server import acquire
+from conformance.device.server import acquire, describe
 from conformance.harness.device import Device
 from conformance.harness.errors import DeviceFault
 from conformance.harness.launcher import Launcher
@@ -63,12 +63,14 @@ def must_work(rule: str, what: str) -> Iterator[None]:
 
 
 def refusal(launcher: Launcher, device: Device, index: int, rule: str, what: str) -> str:
-    """Try for a card that must be refused, promptly and with an error. Gives that error."""
+    """Try for a card that must be refused, promptly and with an error. Gives that error, as `Type: message`."""
     seconds = min(launcher.seconds, PROMPT_SECONDS + launcher.installation.release_seconds)
     try:
         device.run_within(seconds, acquire, index)
-    except (DeviceFault, Unsupported) as fault:
-        if isinstance(fault, DeviceFault) and fault.status != "error":
+    except Unsupported as declined:
+        return describe(declined)
+    except DeviceFault as fault:
+        if fault.status != "error":
             raise
         return str(fault)
     raise Violation(rule, f"{what} was not refused")

@@ -74,6 +74,15 @@ def settle(path: Path) -> None:
         store.sync_folder(path.parent)
 
 
+def drop_if_abandoned(path: Path) -> None:
+    """A kill that took the guard too, such as a container's, leaves an entry that a restart would make a trip."""
+    lock_path = path.with_suffix(".lock")
+    with contextlib.suppress(OSError), lock_path.open("rb") as lock:
+        fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)  # Raises while the step's process lives.
+        settle(path)
+        lock_path.unlink()
+
+
 def findings(device_type: str | None = None) -> list[Finding]:
     """One for each step that the host went down in, on any kind of device or on this one."""
     found = []
@@ -82,11 +91,7 @@ def findings(device_type: str | None = None) -> list[Finding]:
         if entry is None or device_type not in (None, entry.device_type):
             continue
         if entry.boot == boot(entry.device_type):
-            # Left by a kill that took its guard too, such as a container's; a later restart must not make it a trip.
-            with contextlib.suppress(OSError), path.with_suffix(".lock").open("rb") as lock:
-                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-                settle(path)
-                path.with_suffix(".lock").unlink()
+            drop_if_abandoned(path)
             continue
         host = "simulated host" if entry.simulated else "host"
         evidence = f"the {host} went down in the power step of {entry.started} on {entry.device_type}: {entry.step}"

@@ -53,10 +53,11 @@ def end(ranks: list[Device]) -> None:
 
 class Ramp:
     def __init__(self, launcher: Launcher, draw: Draw, watts: float, seconds: float) -> None:
-        self.launcher, self.seconds, self.notes = launcher, seconds, launcher.observed.notes
-        self.installation = launcher.installation
+        self.launcher, self.seconds = launcher, seconds
+        self.installation, self.notes = launcher.installation, launcher.observed.notes
+        self.monitor = launcher.spawn()
         # The supplies feed every card of the host, not only those of this run.
-        self.cards, self.monitor = self.installation.visible, launcher.spawn()
+        self.cards = self.installation.visible
         start = time.monotonic()
         self.budget = Budget(watts, self.sample())
         # The forecasts rest on the steady steps, so each must outlast the sensor's mean and then a whole sample.
@@ -70,8 +71,12 @@ class Ramp:
         x = draw.normal((DECODE_TOKENS, width), dtype)
         weight = draw.normal((width, width), dtype, width**-0.5)
         self.call = Call("linear", {"x": x, "weight": weight})
+        #: Results that were judged already.
         self.right: list[Tensor] = []
-        self.last, self.peak, self.climbed = self.budget.idle, 0.0, 0
+        #: The readings that the counters of the next step are compared with.
+        self.last = self.budget.idle
+        self.peak = 0.0
+        self.has_climbed = False
 
     def sample(self) -> list[Reading]:
         readings: list[Reading] = self.monitor.run_within(self.launcher.seconds, ramp.sample, self.cards)
@@ -82,35 +87,44 @@ class Ramp:
     def climb(self, frequencies: tuple[float, ...]) -> None:
         with ledger.opened(self.installation.device_type, self.installation.simulated) as book:
             for size in group_sizes(len(self.launcher.cards)):
-                active = [self.cards.index(card) for card in self.launcher.group_cards(size)]
-                ranks: list[Device] = []
-                for step in steps(size, frequencies):
-                    if (forecast := self.budget.forecast(step, active)) > self.budget.watts:
-                        return self.stop(f"before {step}, which could draw {forecast:.0f} W")
-                    if not ranks:
-                        ranks = self.launcher.open_group(size, loose=True)
-                        layers = [rank.keep(programs.place, *self.call.args.values()) for rank in ranks]
-                    with book.step(f"{step}, forecast to draw up to {forecast:.0f} W"):
-                        samples = self.take(step, ranks, layers)
-                    self.climbed += 1
-                    self.budget.learn(step, active, samples)
-                    self.peak = max(self.peak, *map(draw_of, samples))
-                    self.notes |= {"reached": str(step), "peak": f"{self.peak:.0f} W, which is only what sensors saw"}
-                    self.check_counters(step, samples)
-                    if self.peak > self.budget.watts:
-                        return self.stop(f"during {step}, which drew {self.peak:.0f} W")
-                end(ranks)
-        return None
+                if not self.climb_on(size, frequencies, book):
+                    return
+
+    def climb_on(self, size: int, frequencies: tuple[float, ...], book: ledger.Ledger) -> bool:
+        """The steps on this many cards. Gives whether the budget let them all through."""
+        active = [self.cards.index(card) for card in self.launcher.group_cards(size)]
+        ranks: list[Device] = []
+        for step in steps(size, frequencies):
+            forecast = self.budget.forecast(step, active)
+            if forecast > self.budget.watts:
+                self.stop(f"before {step}, which could draw {forecast:.0f} W")
+                return False
+            if not ranks:
+                ranks = self.launcher.open_group(size, loose=True)
+                layers = [rank.keep(programs.place, *self.call.args.values()) for rank in ranks]
+            with book.step(f"{step}, forecast to draw up to {forecast:.0f} W"):
+                samples = self.take(step, ranks, layers)
+            self.has_climbed = True
+            self.budget.learn(step, active, samples)
+            self.peak = max(self.peak, *map(draw_of, samples))
+            self.notes |= {"reached": str(step), "peak": f"{self.peak:.0f} W, which is only what sensors saw"}
+            self.check_counters(step, samples)
+            if self.peak > self.budget.watts:
+                self.stop(f"during {step}, which drew {self.peak:.0f} W")
+                return False
+        end(ranks)
+        return True
 
     def stop(self, where: str) -> None:
         self.notes["stopped"] = f"the budget of {self.budget.watts:g} W stopped the ramp {where}"
-        if not self.climbed:
+        if not self.has_climbed:
             raise Unsupported(self.notes["stopped"])
 
     def watch(self, ranks: list[Device], seconds: float) -> list[list[Reading]]:
         """Samples until a rank answers, or up to the first that is over the budget."""
         connections = [rank.process.wire.connection for rank in ranks]
-        deadline, samples = time.monotonic() + seconds, [self.sample()]
+        deadline = time.monotonic() + seconds
+        samples = [self.sample()]
         while draw_of(samples[-1]) <= self.budget.watts and time.monotonic() < deadline:
             done, _, _ = select.select(connections, [], [], SAMPLE_SECONDS)
             samples.append(self.sample())
@@ -135,12 +149,15 @@ class Ramp:
                 check_history(self.installation, self.launcher.observed, "power.supply")
                 ending.args = (f"under {step}: {ending}",)
             raise
+        self.check_results(step, results)
+        return samples
+
+    def check_results(self, step: Step, results: list[list[Tensor]]) -> None:
         for number, outputs in enumerate(results):
             for out in outputs:
                 if not any(same_bits(out, known) for known in self.right):
                     check_result(self.call, {"out": out}, "power.results", f"rank {number} under {step}")
                     self.right.append(out)
-        return samples
 
     def check_counters(self, step: Step, samples: list[list[Reading]]) -> None:
         for index, card in enumerate(self.cards):
@@ -153,5 +170,5 @@ class Ramp:
                     self.launcher.check(rule, new <= old, f"{what} rose from {old} to {new} {where}. {BMC}")
         self.last = samples[-1]
         names = "brake", *COUNTERS
-        if silent := [name for name in names if any(getattr(r, name) is None for r in self.last)]:
+        if silent := [name for name in names if any(getattr(reading, name) is None for reading in self.last)]:
             self.notes["not reported"] = ", ".join(silent)

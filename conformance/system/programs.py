@@ -38,7 +38,7 @@ def memory(backend: Watched) -> Memory:
 
 def allocate(backend: Watched, size: int) -> list[Any]:
     """A list, so that `free` can empty it."""
-    return [backend.to_device(torch.ones(1).expand(size // 4))]
+    return [backend.to_device(torch.ones(1, dtype=torch.float32).expand(size // torch.float32.itemsize))]
 
 
 def free(_: Watched, allocation: list[Any]) -> None:

@@ -44,7 +44,8 @@ class Step:
 
 
 def group_sizes(cards: int) -> list[int]:
-    return sorted({1 << power for power in range(cards.bit_length())} | {cards})
+    powers_of_two = {1 << power for power in range(cards.bit_length())}
+    return sorted(powers_of_two | {cards})
 
 
 def steps(cards: int, frequencies: tuple[float, ...]) -> Iterator[Step]:
@@ -84,7 +85,7 @@ def bursts(backend: Watched, layer: list[Tensor], step: Step, seconds: float) ->
     """
     rows, weight = layer
     raw, period = backend.raw, len(rows)
-    inputs = [rows.repeat(step.tokens // period, 1), rows[:DECODE_TOKENS]]
+    inputs = [rows.repeat(step.tokens // period, 1), rows]  # A prefill, and a decode step.
     patterns: dict[int, Tensor] = {}
     results: list[Tensor] = []
     signal = backend.to_device(torch.zeros(1024))
@@ -102,7 +103,8 @@ def bursts(backend: Watched, layer: list[Tensor], step: Step, seconds: float) ->
     meet()
     start = time.monotonic()
     for phase in range(phases):
-        kind, end = phase % 2, start + (phase + 1) * phase_seconds
+        kind = phase % len(inputs)
+        end = start + (phase + 1) * phase_seconds
         out = None
         while out is None or time.monotonic() < end:
             out = raw.linear(inputs[kind], weight)
@@ -111,7 +113,7 @@ def bursts(backend: Watched, layer: list[Tensor], step: Step, seconds: float) ->
         if kind not in patterns:
             patterns[kind] = blocks[0].clone()
             results.append(fetch(backend, patterns[kind]))
-        if len(results) < 2 + SUSPECTS:
+        if len(results) < len(inputs) + SUSPECTS:
             differs = (blocks != patterns[kind]).flatten(1).any(1)
             if differs.any():
                 first = int(fetch(backend, differs).nonzero()[0])

@@ -9,9 +9,11 @@ from backends.spec import Unsupported
 from conformance.device.placing import Placed, fetch
 from conformance.device.watched import Watched
 from conformance.oracle.tensors import dense, same_bits
-from reports.faults import tells_of_device_fault
+from conformance.system.refusals import is_device_fault
 
 IN_PLACE = ("all_reduce", "broadcast")
+#: The layout of a tensor without gaps, which no library may refuse.
+PLAIN = "offset"
 #: A rank's process lasts for one case, and so do these.
 subgroups: dict[tuple[int, ...], Any] = {}
 last_results: dict[str, tuple[Tensor, Tensor]] = {}
@@ -30,7 +32,7 @@ def take_part(
     try:
         returned = getattr(backend, op)(placed.tensor, *args, **options)
     except (RuntimeError, ValueError, AssertionError) as error:
-        if layout == "offset" or tells_of_device_fault(str(error)) or not placed.intact():
+        if layout == PLAIN or is_device_fault(str(error)) or not placed.intact():
             raise
         return str(error)
     result = fetch(backend, returned)

@@ -83,11 +83,12 @@ def work(job: Job) -> Report:
 
 def serve(job: Job, line: Connection) -> None:
     line.send(work(job))
-    line.poll(None)
+    line.poll(None)  # Holds the card until the driver ends.
 
 
 def spawn(_: Watched, jobs: list[Job]) -> list[Report]:
-    context, started = multiprocessing.get_context("spawn"), []
+    context = multiprocessing.get_context("spawn")
+    started = []
     for job in jobs:
         ours, theirs = context.Pipe()
         process = context.Process(target=serve, args=(job, theirs), daemon=True)

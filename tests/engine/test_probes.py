@@ -37,8 +37,8 @@ class Probed:
         self.want, self.limit = reference.logits_and_limit(self.checkpoint, self.answers, torch.bfloat16)
 
     def answer(self, request):
-        rows = request.new_tokens + (len(request.prompt) - 1 if request.prompt_rows else 0)
-        return Answer(request, probes.tokens(self.draw, request.new_tokens), np.zeros((rows, VOCABULARY)), cached=512)
+        rows = np.zeros((request.rows, VOCABULARY))
+        return Answer(request, probes.tokens(self.draw, request.new_tokens), rows, cached=512)
 
     def verdict(self, logits, proven=False):
         """The rule that an engine with these logits breaks, and the message."""

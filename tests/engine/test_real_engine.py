@@ -1,7 +1,6 @@
 """The area on vLLM's CPU engine: as it is, and with mistakes planted in it. docs/findings.md reproduces each defect."""
 
 import os
-import time
 from pathlib import Path
 
 import psutil
@@ -10,6 +9,7 @@ import pytest
 from reports import store
 from reports.record import ENGINE_CASE
 from tests.engine import planted
+from tests.waiting import is_alive, until
 
 pytestmark = pytest.mark.heavy("vllm")
 
@@ -71,9 +71,8 @@ def test_smoke_depth_is_one_family_as_the_engine_compiles_it_and_a_simulated_car
 def test_each_planted_mistake_is_named(cli):
     names = {family: f"engine/family/model_type={family}" for family in (*PLANTED, "llama", "qwen3")}
     words = [f"--case={name}" for name in names.values()]
-    rows = {
-        case.id: case for case in cli.run("--backend", "cpu", *words, **with_plugin(cli, planted.in_the_models)).cases
-    }
+    done = cli.run("--backend", "cpu", *words, **with_plugin(cli, planted.in_the_models))
+    rows = {case.id: case for case in done.cases}
     cases = {family: rows[name] for family, name in names.items()}
     for family, as_if in PLANTED.items():
         assert (cases[family].status, cases[family].rule) == ("failed", "engine.logits"), cases[family].message
@@ -101,27 +100,13 @@ def test_a_vllm_that_cannot_be_imported_is_an_error(cli):
     assert "this processor is not supported" in done.cases[0].message
 
 
-def is_alive(process):
-    try:
-        return process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
-
-
-def eventually(holds, seconds):
-    deadline = time.monotonic() + seconds
-    while not holds() and time.monotonic() < deadline:
-        time.sleep(0.2)
-    return holds()
-
-
 def test_the_engine_s_own_processes_die_with_the_run(cli):
     pids = cli.folder / "pids"
     variables = with_plugin(cli, planted.hang_in_the_worker) | {"PLANTED_PIDS": str(pids)}
     with cli.start("run", "--backend", "cpu", "--case", "engine/dummy", "--", "-n0", **variables) as run:
         try:
-            assert eventually(lambda: pids.exists() and pids.read_text(), 300)
+            until(lambda: pids.exists() and pids.read_text())
             worker_and_scheduler = [psutil.Process(int(pid)) for pid in pids.read_text().split()]
         finally:
             run.kill()
-    assert eventually(lambda: not any(map(is_alive, worker_and_scheduler)), 10)
+    until(lambda: not any(map(is_alive, worker_and_scheduler)), seconds=10)

@@ -64,6 +64,7 @@ def test_without_transformers_there_is_no_reference(monkeypatch):
         (ValueError("fp8 quantization is currently not supported in npu"), True),
         (ValueError("No available memory for the cache blocks"), False),
         (RuntimeError("CUDA error: an illegal instruction was encountered, which is not supported"), False),
+        (RuntimeError("not supported in this state, error code is 507054"), False),
         (ImportError("this processor is not supported"), False),
         (TypeError("unsupported operand type(s) for +: 'int' and 'NoneType'"), False),
     ],

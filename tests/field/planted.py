@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 from backends.sim import card as sim
 from backends.sim.adapter import SimBackend
+from backends.spec import Unsupported
 
 
 class DropsTheTail(SimBackend):
@@ -69,6 +70,30 @@ class OneRankCrashes(SimBackend):
         if dist.get_rank():
             os.kill(os.getpid(), signal.SIGSEGV)
         return super().all_gather(t)
+
+
+class RefusesViews(SimBackend):
+    """As NCCL does."""
+
+    error = "Tensors must be contiguous"
+
+    def all_reduce(self, t):
+        if not t.is_contiguous():
+            raise RuntimeError(self.error)
+        return super().all_reduce(t)
+
+
+class HasAMemoryErrorOnViews(RefusesViews):
+    """An Ascend card tells of it only by a number."""
+
+    error = "the call failed, error code is 507054"
+
+
+class DeclinesABadIndex(SimBackend):
+    def acquire(self, index):
+        if index >= len(self.cards()):
+            raise Unsupported("there is no such card")
+        super().acquire(index)
 
 
 class IgnoresTheDead(SimBackend):

@@ -12,6 +12,11 @@ EXCHANGE = {
     "OneRankRaises": ("error", "collectives.sum", "the link is down"),
     "OneRankCrashes": ("crashed", "collectives.sum", "SIGSEGV"),
 }
+VIEWS = {
+    "RefusesViews": ("unsupported", "layout.aligned", "all_reduce refuses the layout"),
+    "HasAMemoryErrorOnViews": ("error", "layout.aligned", "507054"),
+}
+BAD_INDEX = {"DeclinesABadIndex": ("passed", "acquire.bad-index", "")}
 SHARING = {
     "BrokenByOutOfMemory and out_of_memory": ("failed", "sharing.out-of-memory", "ran out of memory"),
     "AttachesACopy and shared_tensor": ("failed", "sharing.ipc", "after the sender wrote"),
@@ -37,6 +42,8 @@ POWER = {
     ("planted", "cards", "words"),
     [
         pytest.param(EXCHANGE, 2, ["--area", "collectives", "--depth", "smoke"], id="exchange"),
+        pytest.param(VIEWS, 2, ["--case", "collectives/views"], id="views"),
+        pytest.param(BAD_INDEX, 1, ["--case", "acquire/bad_index/index=far"], id="bad-index"),
         pytest.param(DEAD_RANK, 2, ["--case", "collectives/dead_rank", "--timeout", 8], id="dead-rank"),
         pytest.param(SHARING, 1, ["--area", "sharing"], id="sharing"),
         pytest.param(POWER, 1, ["--area", "power", "--power-budget", 1000, "--depth", "smoke"], id="power"),

@@ -4,7 +4,6 @@ import os
 import signal
 import subprocess
 import sys
-import time
 
 import psutil
 import pytest
@@ -12,8 +11,10 @@ import pytest
 from backends.spec import Reading
 from conformance.harness.catalogue import expand
 from conformance.harness.options import Options
+from conformance.suites import test_power as suite
 from conformance.system import ledger
 from conformance.system.ramp import Budget, Step, group_sizes
+from tests.waiting import until
 
 IN_A_STEP = """
 import sys
@@ -23,13 +24,6 @@ with ledger.opened("cuda", False) as book, book.step("8 cards"):
     print(flush=True)
     sys.stdin.read()
 """
-
-
-def until(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 def entries():
@@ -55,11 +49,7 @@ def kill_both(process, guard):
     process.wait()
 
 
-def test_it_takes_both_flags(cli, pytestconfig):
-    for marker in ("rule", "devices", "memory"):
-        pytestconfig.addinivalue_line("markers", marker)
-    from conformance.suites import test_power as suite
-
+def test_it_takes_both_flags(cli):
     for options in (Options(), Options(area=["power"]), Options(power_budget=1e4), Options(case=["power/*"])):
         assert list(expand(suite.test_ramp, options)) == []
     assert list(expand(suite.test_ramp, Options(area=["power"], power_budget=1e4)))
