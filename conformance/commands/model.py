@@ -22,11 +22,22 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> Exit:
     model = source.load(args.model, args.tp, args.expert_parallel)
     notes = [*(f"not tested: {gap}" for gap in model.gaps), *model.remarks]
-    ops, rank_bytes = plan.ops(model), model.rank_bytes + model.encoder_bytes // model.tp
+    ops = plan.ops(model)
+    rank_bytes = model.rank_bytes + model.encoder_bytes // model.tp
     if args.json:
-        sizes = {"parameters": model.parameters, "weight_bytes": model.weight_bytes, "rank_bytes": rank_bytes}
-        found = {"model": model.name, "family": model.family, "tp": model.tp, "dtypes": model.dtypes}
-        print(json.dumps(found | sizes | {"ops": ops, "untested": model.untested, "notes": notes}, indent=2))
+        found = {
+            "model": model.name,
+            "family": model.family,
+            "tp": model.tp,
+            "dtypes": model.dtypes,
+            "parameters": model.parameters,
+            "weight_bytes": model.weight_bytes,
+            "rank_bytes": rank_bytes,
+            "ops": ops,
+            "untested": model.untested,
+            "notes": notes,
+        }
+        print(json.dumps(found, indent=2))
         return Exit.OK
     lines = [
         f"{model.name}: {model.family}, {model.layers} layers, {' with '.join(model.dtypes)}",

@@ -19,33 +19,56 @@ from conformance.models.quantization import BLOCK, Quantization, read_quantizati
 from conformance.models.reading import Reading
 from reports.outcome import UsageError
 
+#: The bytes of an element.
 DTYPES = {"bfloat16": 2, "float16": 2, "float32": 4}
 SPELLINGS = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32", "float": "float32"}
 #: Engines pad the vocabulary to a multiple of this before they split it.
 VOCABULARY_STEP = 64
 ENCODERS = {"vision_config": "an image encoder", "audio_config": "an audio encoder"}
 MULTIPLIERS = "embedding_multiplier", "residual_multiplier", "logits_scaling"
+EPS_NAMES = "rms_norm_eps", "layer_norm_epsilon", "layernorm_epsilon", "norm_eps", "layer_norm_eps"
+#: How the `architectures` end whose output layer gives the next token's logits.
+GENERATING = "causallm", "conditionalgeneration"
 
 
-def read_dtype(*configs: Fields) -> str | None:
-    found = []
-    for config in configs:
-        name = config.which("dtype", "torch_dtype")
-        if word := config.word(name).removeprefix("torch."):
-            if (word := SPELLINGS.get(word, word)) not in DTYPES:
-                raise config.wrong(name, f"one of {', '.join(DTYPES)}")
-            found.append(word)
-    return found[0] if found else None
+def split_config(values: dict[str, Any]) -> tuple[Fields, Fields, str]:
+    """The outer fields, the text decoder's with its family's defaults, and the family's name.
+
+    Without a `text_config`, the first two are one object.
+    """
+    top = Fields(values)
+    is_nested = bool(top.part("text_config").values)
+    given = top.part("text_config") if is_nested else top
+    kind = (given.word("model_type") or top.word("model_type")).removesuffix("_text")
+    family = FAMILIES.get(kind, Family())
+    # A null window means none, but a null activation means the family's.
+    stated = {key: value for key, value in given.values.items() if value is not None or key != "hidden_activation"}
+    if not is_nested:
+        text = Fields(family.defaults | stated)
+        return text, text, kind
+    sizes = dict(zip(SIZES, family.sizes, strict=False))
+    return Fields(values | {"text_config": None}), Fields(sizes | family.defaults | stated, given.path), kind
+
+
+def read_dtype(config: Fields) -> str | None:
+    name = config.which("dtype", "torch_dtype")
+    word = config.word(name).removeprefix("torch.")
+    if not word:
+        return None
+    dtype = SPELLINGS.get(word, word)
+    if dtype not in DTYPES:
+        raise config.wrong(name, f"one of {', '.join(DTYPES)}")
+    return dtype
 
 
 def read_positions(text: Fields) -> int:
-    positions, rope = text.size("max_position_embeddings", 32768, most=1 << 31), rope_settings(text)
+    positions = text.size("max_position_embeddings", 32768, most=1 << 31)
+    rope = rope_settings(text)
+    if rope_type(rope) != "yarn":
+        return positions
     # YaRN stretches a model past `max_position_embeddings` without changing that field.
-    if rope_type(rope) == "yarn":
-        return max(
-            positions, int(rope.size("original_max_position_embeddings", positions) * rope.number("factor", 1.0))
-        )
-    return positions
+    stretched = rope.size("original_max_position_embeddings", positions) * rope.number("factor", 1.0)
+    return max(positions, int(stretched))
 
 
 def encoder_parameters(config: Any) -> int:
@@ -54,9 +77,10 @@ def encoder_parameters(config: Any) -> int:
     try:
         hidden = encoder.count("embed_dim", "hidden_size", "vt_hidden_size")
         width = encoder.count("intermediate_size", "vt_intermediate_size") or 4 * hidden
-        return encoder.count("depth", "num_hidden_layers", "vt_num_hidden_layers") * hidden * (4 * hidden + 2 * width)
+        layers = encoder.count("depth", "num_hidden_layers", "vt_num_hidden_layers")
     except UsageError:
         return 0
+    return layers * hidden * (4 * hidden + 2 * width)
 
 
 def find_quantization(top: Fields, text: Fields, side: Any) -> tuple[Quantization, list[str]]:
@@ -90,11 +114,12 @@ def assemble(at: Reading, layers: list[list[Part]], share: int, quantization: Qu
     return [*found, Matrix("lm_head", at.hidden, share, "", quantization.storage("lm_head"))]
 
 
-def size_of(parts: list[Part], embedding: int, item: int) -> tuple[int, int]:
+def size_of(parts: list[Part], embedding: int, itemsize: int) -> tuple[int, int]:
     """Parameters and bytes. Norms, biases and the scales of 8-bit weights are too few to count."""
     weights = [part for part in parts if isinstance(part, Weights)]
-    bits = sum(part.parameters * (part.storage.bits or 8 * item) for part in weights)
-    return embedding + sum(part.parameters for part in weights), embedding * item + int(bits) // 8
+    parameters = sum(part.parameters for part in weights)
+    bits = sum(part.parameters * (part.storage.bits or 8 * itemsize) for part in weights)
+    return embedding + parameters, embedding * itemsize + int(bits) // 8
 
 
 def splits_blocks(parts: list[Part]) -> bool:
@@ -112,87 +137,94 @@ def outside_the_layers(at: Reading, vocabulary: int) -> list[Part]:
     return found + [Elementwise("scale", at.hidden) for name in MULTIPLIERS if at.text.optional(name)]
 
 
-def read_remarks(top: Fields, text: Fields, is_known: bool) -> list[str]:
+def read_remarks(top: Fields, at: Reading) -> list[str]:
     found = []
-    if any(known.DRAFT_PATTERN.search(name) and value for name, value in text.values.items()):
+    if any(known.DRAFT_PATTERN.search(name) and value for name, value in at.text.values.items()):
         found.append("its layers that draft tokens are neither tested nor counted")
-    if any([top.get("auto_map"), text.get("auto_map")]) and is_known:
+    own_code = [config.get("auto_map") for config in (top, at.text)]
+    if any(own_code) and at.kind in FAMILIES:
         found.append("its own code (auto_map) is not run: the cases follow the family as engines serve it")
     return found
+
+
+def read_gaps(top: Fields, parts: list[Part], quantization: Quantization) -> list[str]:
+    gaps = [f"{what} ({key})" for key, what in ENCODERS.items() if top.get(key)]
+    gaps += quantization.gaps
+    if quantization.fp8_cache and any(isinstance(part, Latent) for part in parts):
+        gaps.append("a latent cache in fp8: it is tested in the model's dtype")
+    if splits_blocks(parts):
+        gaps.append("experts whose blocks of scales this --tp splits, which engines refuse: try --expert-parallel")
+    return gaps
+
+
+def read_untested(top: Fields, at: Reading, of_quantization: list[str]) -> list[str]:
+    """To be called last, since it names every field that has not been read by then."""
+    found = [*at.family.untested, *at.untested]
+    if at.kind not in FAMILIES:
+        found.append(f"whatever sets {at.kind or 'this model'} apart from Llama (model_type)")
+    if other_heads := [name for name in top.words("architectures") if not name.endswith(GENERATING)]:
+        found.append(f"the output layer of {other_heads[0]:.60} (architectures)")
+    top.ignore("hidden_size")  # A wrapper may repeat it.
+    return found + of_quantization + known.leftovers(at.text) + known.leftovers(top, is_wrapper=top is not at.text)
 
 
 def parse(name: str, values: Any, tp: int = 1, expert_parallel: bool = False, side: Any = None) -> Model:
     """`side` is what hf_quant_config.json holds, where the model has one."""
     if not isinstance(values, dict):
         raise UsageError("the config is not a JSON object")
-    top = Fields(values)
-    given = top.part("text_config") if top.part("text_config").values else top
-    kind = (given.word("model_type") or top.word("model_type")).removesuffix("_text")
+    top, text, kind = split_config(values)
     family = FAMILIES.get(kind, Family())
-    sizes = dict(zip(SIZES, family.sizes, strict=False)) if given is not top else {}
-    # A null window means none, but a null activation means the family's.
-    stated = {key: value for key, value in given.values.items() if value is not None or key != "hidden_activation"}
-    text = Fields(sizes | family.defaults | stated, given.path)
-    top = text if given is top else Fields(values | {"text_config": None})
-
     at = Reading(text, kind, family, text.size("hidden_size"), read_positions(text), tp, expert_parallel)
+
     layers = read_layers(at)
     vocabulary = text.size("vocab_size", top.get("vocab_size"))
-    share = math.ceil(math.ceil(vocabulary / VOCABULARY_STEP) * VOCABULARY_STEP / tp)
+    padded_vocabulary = math.ceil(vocabulary / VOCABULARY_STEP) * VOCABULARY_STEP
+    share = math.ceil(padded_vocabulary / tp)
     quantization, unknown = find_quantization(top, text, side)
-    parts = whole = outside_the_layers(at, vocabulary) + assemble(at, layers, share, quantization)
-    if tp > 1:
-        whole = assemble(at, read_layers(replace(at, tp=1)), vocabulary, quantization)
+    parts = outside_the_layers(at, vocabulary) + assemble(at, layers, share, quantization)
+    whole = parts if tp == 1 else assemble(at, read_layers(replace(at, tp=1)), vocabulary, quantization)
 
-    remarks = read_remarks(top, text, kind in FAMILIES)
-    if (dtype := read_dtype(text, top)) is None:
+    remarks = read_remarks(top, at)
+    of_text, of_top = read_dtype(text), read_dtype(top)
+    if not (of_text or of_top):
         remarks.append("the config names no dtype, so it is tested in bfloat16")
-    item = DTYPES[dtype or "bfloat16"]
-    embedding_row = 0 if top.flag("tie_word_embeddings", text.flag("tie_word_embeddings")) else at.hidden
-    parameters, weight_bytes = size_of(whole, vocabulary * embedding_row, item)
+    dtype = of_text or of_top or "bfloat16"
+
+    itemsize = DTYPES[dtype]
+    is_tied = top.flag("tie_word_embeddings", text.flag("tie_word_embeddings"))
+    embedding_row = 0 if is_tied else at.hidden
+    parameters, weight_bytes = size_of(whole, vocabulary * embedding_row, itemsize)
+    _, rank_bytes = size_of(parts, share * embedding_row, itemsize)
     encoders = sum(encoder_parameters(top.get(key)) for key in ENCODERS)
 
-    gaps = [f"{what} ({key})" for key, what in ENCODERS.items() if top.get(key)] + quantization.gaps
-    if quantization.fp8_cache and any(isinstance(part, Latent) for part in parts):
-        gaps.append("a latent cache in fp8: it is tested in the model's dtype")
-    if splits_blocks(parts):
-        gaps.append("experts whose blocks of scales this --tp splits, which engines refuse: try --expert-parallel")
-    if kind not in FAMILIES:
-        at.untested.append(f"whatever sets {kind or 'this model'} apart from Llama (model_type)")
-    heads = [each for each in top.words("architectures") if not each.endswith(("causallm", "conditionalgeneration"))]
-    at.untested.extend(f"the output layer of {each:.60} (architectures)" for each in heads[:1])
-    eps = text.number(
-        text.which("rms_norm_eps", "layer_norm_epsilon", "layernorm_epsilon", "norm_eps", "layer_norm_eps"),
-        1e-6,
-        most=1.0,
-    )
-    offset = 1.0 if text.flag("use_gemma_norm") else 0.0
-    qkv_bias = any([text.flag("qkv_bias"), text.flag("attention_bias")])
-    top.get("hidden_size")  # A wrapper may repeat it.
-    unknown += known.leftovers(text) + known.leftovers(top, is_wrapper=top is not text)
+    gaps = read_gaps(top, parts, quantization)
+    eps = text.number(text.which(*EPS_NAMES), 1e-6, most=1.0)
+    norm_offset = 1.0 if text.flag("use_gemma_norm") else 0.0
+    biases = [text.flag("qkv_bias"), text.flag("attention_bias")]
+    untested = read_untested(top, at, quantization.untested + unknown)
 
     return Model(
         name=name,
         family=kind,
         tp=tp,
-        expert_parallel=expert_parallel and any(isinstance(part, Experts) and part.remote for part in parts),
-        dtype=dtype or "bfloat16",
+        expert_parallel=any(isinstance(part, Experts) and part.remote for part in parts),
+        dtype=dtype,
         layers=len(layers),
         hidden=at.hidden,
         vocabulary=vocabulary,
         vocabulary_share=share,
         positions=at.positions,
         eps=eps,
-        norm_offset=offset,
-        qkv_bias=qkv_bias,
+        norm_offset=norm_offset,
+        qkv_bias=any(biases),
         fp8_cache=quantization.fp8_cache,
         parts=tuple(dict.fromkeys(parts)),
-        rank_bytes=size_of(parts, share * embedding_row, item)[1],
-        encoder_bytes=encoders * item,
+        rank_bytes=rank_bytes,
+        encoder_bytes=encoders * itemsize,
         parameters=parameters + encoders,
-        weight_bytes=weight_bytes + encoders * item,
+        weight_bytes=weight_bytes + encoders * itemsize,
         probe=f"engine/family/model_type={family.probe}" if family.probe else "",
-        untested=tuple(dict.fromkeys([*family.untested, *at.untested, *quantization.untested, *unknown])),
+        untested=tuple(dict.fromkeys(untested)),
         gaps=tuple(dict.fromkeys(gaps)),
         remarks=tuple(remarks),
     )

@@ -6,9 +6,10 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Family:
-    #: The values of fields that a config leaves out. What a family always does is here under another's name for it.
+    #: The values of fields that a config leaves out. What a family's code always does is here too, as the field with
+    #: which another family would ask for it.
     defaults: dict[str, Any] = field(default_factory=dict)
-    #: The same for the main sizes, which only a nested `text_config` leaves out.
+    #: The defaults of `SIZES`, which only a nested `text_config` leaves out.
     sizes: tuple[int, ...] = ()
     probe: str = ""  #: The family of the `engine` area that runs the same code.
     gated: bool = True
@@ -18,37 +19,85 @@ class Family:
     modules: tuple[str, str, str] = ("self_attn", "mlp", "shared_experts")
     untested: tuple[str, ...] = ()
 
+    @property
+    def attention_module(self) -> str:
+        return self.modules[0]
+
     def given(self, **defaults: Any) -> "Family":
         return replace(self, defaults=self.defaults | defaults)
 
 
 SIZES = "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "vocab_size"
 
-QWEN = {"num_key_value_heads": 32, "max_position_embeddings": 32768, "use_sliding_window": False}
-QWEN |= {"sliding_window": 4096, "max_window_layers": 28}
-QWEN2, QWEN3 = QWEN | {"qkv_bias": True}, QWEN | {"use_qk_norm": True}
-QWEN_NEXT = QWEN3 | {"head_dim": 256, "num_key_value_heads": 2, "partial_rotary_factor": 0.25, "use_gemma_norm": True}
-QWEN_NEXT |= {"attn_output_gate": True, "full_attention_interval": 4, "norm_topk_prob": True}
+QWEN = {
+    "num_key_value_heads": 32,
+    "max_position_embeddings": 32768,
+    "use_sliding_window": False,
+    "sliding_window": 4096,
+    "max_window_layers": 28,
+}
+QWEN2 = QWEN | {"qkv_bias": True}
+QWEN3 = QWEN | {"use_qk_norm": True}
+QWEN_NEXT = QWEN3 | {
+    "head_dim": 256,
+    "num_key_value_heads": 2,
+    "partial_rotary_factor": 0.25,
+    "use_gemma_norm": True,
+    "attn_output_gate": True,
+    "full_attention_interval": 4,
+    "norm_topk_prob": True,
+}
 QWEN_MODULES = "self_attn", "mlp", "shared_expert"
-GEMMA = {"head_dim": 256, "hidden_activation": "gelu_pytorch_tanh", "tie_word_embeddings": True}
-GEMMA |= {"max_position_embeddings": 8192, "use_gemma_norm": True}
+GEMMA = {
+    "head_dim": 256,
+    "hidden_activation": "gelu_pytorch_tanh",
+    "tie_word_embeddings": True,
+    "max_position_embeddings": 8192,
+    "use_gemma_norm": True,
+}
 GEMMA2 = GEMMA | {"num_key_value_heads": 4, "sliding_window": 4096, "query_pre_attn_scalar": 256}
 GEMMA3 = GEMMA2 | {"max_position_embeddings": 131072, "use_qk_norm": True, "sliding_window_pattern": 6}
-GEMMA4 = GEMMA3 | {"use_gemma_norm": False, "query_pre_attn_scalar": 1, "sliding_window": 512, "global_head_dim": 512}
-GEMMA4 |= {"enable_moe_block": False, "norm_topk_prob": True, "hidden_size_per_layer_input": 256}
+GEMMA4 = GEMMA3 | {
+    "use_gemma_norm": False,
+    "query_pre_attn_scalar": 1,
+    "sliding_window": 512,
+    "global_head_dim": 512,
+    "enable_moe_block": False,
+    "norm_topk_prob": True,
+    "hidden_size_per_layer_input": 256,
+}
 MISTRAL = {"num_key_value_heads": 8, "max_position_embeddings": 131072}
 MIXTRAL = MISTRAL | {"rms_norm_eps": 1e-5, "num_local_experts": 8, "num_experts_per_tok": 2, "norm_topk_prob": True}
 SPARSE_MODULES = "self_attn", "block_sparse_moe", "shared_experts"
 STEERED = {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "norm_topk_prob": True}
 DEEPSEEK = Family(STEERED | {"rope_interleave": True}, probe="deepseek_v3")
-LLAMA4 = {"head_dim": 128, "num_key_value_heads": 8, "intermediate_size_mlp": 16384, "num_local_experts": 16}
-LLAMA4 |= {"num_experts_per_tok": 1, "n_shared_experts": 1, "attention_chunk_size": 8192}
+LLAMA4 = {
+    "head_dim": 128,
+    "num_key_value_heads": 8,
+    "intermediate_size_mlp": 16384,
+    "num_local_experts": 16,
+    "num_experts_per_tok": 1,
+    "n_shared_experts": 1,
+    "attention_chunk_size": 8192,
+}
 LLAMA4_CODE = {"scoring_func": "sigmoid", "use_qk_norm": True, "attn_temperature_tuning": True, "rope_interleave": True}
 CLAMPED = {"hidden_act": "swigluoai", "swiglu_limit": 7.0, "swiglu_alpha": 1.702}
-GPT_OSS = CLAMPED | {"head_dim": 64, "sliding_window": 128, "sliding_window_pattern": 2, "attention_bias": True}
-GPT_OSS |= {"norm_topk_prob": True, "add_swa_attention_sink_bias": True, "add_full_attention_sink_bias": True}
-PHI = {"hidden_act": "gelu_new", "partial_rotary_factor": 0.5, "max_position_embeddings": 2048}
-PHI |= {"qkv_bias": True, "layer_norm_eps": 1e-5}
+GPT_OSS = CLAMPED | {
+    "head_dim": 64,
+    "sliding_window": 128,
+    "sliding_window_pattern": 2,
+    "attention_bias": True,
+    "norm_topk_prob": True,
+    "add_swa_attention_sink_bias": True,
+    "add_full_attention_sink_bias": True,
+}
+PHI = {
+    "hidden_act": "gelu_new",
+    "partial_rotary_factor": 0.5,
+    "max_position_embeddings": 2048,
+    "qkv_bias": True,
+    "layer_norm_eps": 1e-5,
+}
 MINIMAX = STEERED | {"head_dim": 128, "use_qk_norm": True}
 
 FAMILIES = {
@@ -103,18 +152,14 @@ FAMILIES = {
         rope=False,
         modules=("mixer", "mixer", "shared_experts"),
     ),
-    "phi": Family(
-        PHI,
-        (2048, 8192, 24, 32, 51200),
-        gated=False,
-        layer_norm=True,
-    ),
+    "phi": Family(PHI, (2048, 8192, 24, 32, 51200), gated=False, layer_norm=True),
     "phi3": Family({"rms_norm_eps": 1e-5, "max_position_embeddings": 4096}, (3072, 8192, 32, 32, 32064)),
     "phimoe": Family(
         MIXTRAL | {"num_local_experts": 16}, layer_norm=True, modules=SPARSE_MODULES, untested=("its two-pass router",)
     ),
 }
 FAMILIES["qwen3_vl_moe"] = FAMILIES["qwen3_vl"].given(norm_topk_prob=True)
+#: Families that are read as another is.
 ALIKE = {
     "ministral": "mistral",
     "olmo3": "olmo2",

@@ -1,6 +1,7 @@
 """Typed access to the fields of a config, with errors that name the field."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,6 +9,9 @@ from reports.outcome import UsageError
 
 #: No size in any published config comes near this.
 LARGEST = 1 << 24
+#: Nor does any other number come near this, which float32 still holds.
+LARGEST_NUMBER = 1e30
+LONGEST_WORD = 100
 
 
 @dataclass(frozen=True)
@@ -26,9 +30,13 @@ class Fields:
         self.asked.add(name)
         return default if self.values.get(name) is None else self.values[name]
 
+    def ignore(self, *names: str) -> None:
+        """Count these as read: they change no case here, so they are not to be named as untested."""
+        self.asked.update(names)
+
     def which(self, *names: str) -> str:
         """Of the names that families have for one thing, the first that is set."""
-        self.asked.update(names)
+        self.ignore(*names)
         return next((name for name in names if self.get(name) is not None), names[0])
 
     def wrong(self, name: str, wanted: str) -> UsageError:
@@ -53,7 +61,7 @@ class Fields:
 
     def number(self, name: str, default: float, most: float = math.inf) -> float:
         value = self.get(name, default)
-        if type(value) not in (int, float) or not 0 < value <= min(most, 1e30):
+        if type(value) not in (int, float) or not 0 < value <= min(most, LARGEST_NUMBER):
             upper = f" and up to {most:g}" if most < math.inf else ""
             raise self.wrong(name, f"a number above 0{upper}")
         return float(value)
@@ -66,28 +74,24 @@ class Fields:
 
     def word(self, name: str, default: str = "") -> str:
         value = self.get(name, default)
-        if not isinstance(value, str) or len(value) > 100:
+        if not isinstance(value, str) or len(value) > LONGEST_WORD:
             raise self.wrong(name, "a name")
         return value.strip().lower()
 
-    def words(self, name: str) -> list[str]:
+    def _list(self, name: str, is_item: Callable[[Any], bool], wanted: str) -> list[Any]:
         value = self.get(name, [])
-        if not isinstance(value, list) or not all(isinstance(item, str) for item in value):
-            raise self.wrong(name, "a list of names")
-        return [item.strip().lower() for item in value]
-
-    def numbers(self, name: str) -> list[Any]:
-        value = self.get(name, [])
-        if not isinstance(value, list) or not all(
-            isinstance(item, int | float) and 0 <= item <= LARGEST for item in value
-        ):
-            raise self.wrong(name, "a list of numbers")
+        if not isinstance(value, list) or not all(map(is_item, value)):
+            raise self.wrong(name, f"a list of {wanted}")
         return value
 
+    def words(self, name: str) -> list[str]:
+        return [item.strip().lower() for item in self._list(name, lambda item: isinstance(item, str), "names")]
+
+    def numbers(self, name: str) -> list[Any]:
+        return self._list(name, lambda item: isinstance(item, int | float) and 0 <= item <= LARGEST, "numbers")
+
     def items(self, name: str) -> list["Fields"]:
-        value = self.get(name, [])
-        if not isinstance(value, list) or not all(isinstance(item, dict) for item in value):
-            raise self.wrong(name, "a list of objects")
+        value = self._list(name, lambda item: isinstance(item, dict), "objects")
         path = f"{self.path}{name}."
         return [self.parts.setdefault(f"{name}.{number}", Fields(item, path)) for number, item in enumerate(value)]
 
@@ -99,6 +103,10 @@ class Fields:
 
     def unread(self) -> list[tuple[str, str, Any]]:
         """The path, name and value of each field that is set and that nothing has asked for."""
-        own = [(self.path, name, value) for name, value in self.values.items() if name not in self.asked]
-        found = [entry for entry in own if entry[2] not in (None, [], {})]
-        return found + [entry for part in self.parts.values() for entry in part.unread()]
+        found = []
+        for name, value in self.values.items():
+            if name not in self.asked and value not in (None, [], {}):
+                found.append((self.path, name, value))
+        for part in self.parts.values():
+            found += part.unread()
+        return found

@@ -14,8 +14,8 @@ INERT = {
         chunk_size_feed_forward tie_encoder_decoder ignore_index unsloth_fixed unsloth_version use_mamba_kernels""",
     "generation": """bad_words_ids begin_suppress_tokens suppress_tokens diversity_penalty do_sample early_stopping
         encoder_no_repeat_ngram_size no_repeat_ngram_size length_penalty max_length min_length
-        model_max_length num_beam_groups
-        num_beams num_return_sequences remove_invalid_values repetition_penalty temperature top_k top_p typical_p""",
+        model_max_length num_beam_groups num_beams num_return_sequences remove_invalid_values repetition_penalty
+        temperature top_k top_p typical_p""",
     "training": """initializer_range pretraining_tp ep_size router_aux_loss_coef aux_loss_alpha seq_aux embd_pdrop
         resid_pdrop router_jitter_noise input_jitter_noise rescale_prenorm_residual time_step_floor time_step_max
         time_step_min""",
@@ -40,12 +40,13 @@ INERT_PATTERN = re.compile(r".*(_token_ids?|_token_index|_dropout|_placeholder)"
 ENCODER_PATTERN = re.compile(r"vision|image|video|audio|projector|^mm_|^spatial_merge")
 DRAFT_PATTERN = re.compile(r"(^|_)(mtp|nextn)(_|$)")
 
+#: The cases cover these only when they are false.
+USUALLY_OFF = """add_cross_attention is_encoder_decoder mlp_bias use_bias lm_head_bias mamba_proj_bias residual_in_fp32
+    use_double_wide_mlp use_mrope attention_out_bias qk_layernorm alibi replace_with_linear unshifted_sink
+    use_prefill_window_in_sink_attention desc_act lm_head"""
 #: Fields with the values at which the cases cover them.
 USUAL: dict[str, tuple[Any, ...]] = {
-    **dict.fromkeys(["add_cross_attention", "is_encoder_decoder", "mlp_bias", "use_bias", "lm_head_bias"], (False,)),
-    **dict.fromkeys(["mamba_proj_bias", "residual_in_fp32", "use_double_wide_mlp", "use_mrope"], (False,)),
-    **dict.fromkeys(["attention_out_bias", "qk_layernorm", "alibi", "replace_with_linear"], (False,)),
-    **dict.fromkeys(["unshifted_sink", "use_prefill_window_in_sink_attention", "desc_act", "lm_head"], (False,)),
+    **dict.fromkeys(USUALLY_OFF.split(), (False,)),
     **dict.fromkeys(["mamba_ssm_dtype", "mamba_ssm_cache_dtype"], ("float32",)),
     "mamba_hidden_act": ("silu",),
     "output_gate_type": ("silu", "swish"),
@@ -79,7 +80,8 @@ def leftovers(config: Fields, is_wrapper: bool = False) -> list[str]:
     found = []
     for path, name, value in config.unread():
         is_inert = name in INERT_NAMES or INERT_PATTERN.fullmatch(name) or DRAFT_PATTERN.search(name)
-        if is_inert or value in USUAL.get(name, ()) or (is_wrapper and not path and ENCODER_PATTERN.search(name)):
+        is_of_an_encoder = is_wrapper and not path and ENCODER_PATTERN.search(name)
+        if is_inert or is_of_an_encoder or value in USUAL.get(name, ()):
             continue
         meaning = MEANINGS.get(name, "a setting that the suite does not know")
         found.append(f"{meaning} ({path}{name:.60})")

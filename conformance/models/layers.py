@@ -5,21 +5,18 @@ from collections.abc import Sequence
 from functools import cache
 from typing import TypeVar
 
-from conformance.models import mixers, mlps
+from conformance.models import mixers, mlps, recurrences
 from conformance.models.fields import Fields
 from conformance.models.parts import Part
 from conformance.models.reading import Reading
 
 Item = TypeVar("Item")
-FULL, SLIDING, LINEAR, MAMBA, DENSE, SPARSE = (
-    "full_attention",
-    "sliding_attention",
-    "linear_attention",
-    "mamba",
-    "dense",
-    "sparse",
-)
+#: The kinds of a layer's first half, and of its second.
+FULL, SLIDING, LINEAR, MAMBA = "full_attention", "sliding_attention", "linear_attention", "mamba"
+DENSE, SPARSE = "dense", "sparse"
 MOST_LAYERS = 10_000
+#: Nemotron-NAS rounds the width of an MLP up to a multiple of this.
+NAS_WIDTH_STEP = 256
 #: Nemotron-H's layers have only one half each.
 HALVES = {"*": FULL, "attention": FULL, "m": MAMBA, LINEAR: MAMBA, "-": DENSE, "mlp": DENSE, "e": SPARSE, "moe": SPARSE}
 #: Engines serve Llama 4's chunks as sequences of their own, through the usual calls.
@@ -34,12 +31,10 @@ def repeated(items: Sequence[Item], count: int) -> list[Item]:
 
 def mixer_kinds(text: Fields, count: int) -> list[str]:
     nested = text.part("linear_attn_config")
-    nested.get("full_attn_layers")
-    text.get("attention_chunk_size")
-    interval, period = (
-        text.count("full_attention_interval"),
-        text.count("_sliding_window_pattern", "sliding_window_pattern"),
-    )
+    nested.ignore("full_attn_layers")
+    text.ignore("attention_chunk_size")
+    interval = text.count("full_attention_interval")
+    period = text.count("_sliding_window_pattern", "sliding_window_pattern")
     slides = text.flag("use_sliding_window", True) and text.count("sliding_window", "sliding_window_size") > 0
     if kinds := text.words("layer_types"):
         kinds = [SPELLINGS.get(kind, kind) for kind in kinds]
@@ -57,11 +52,13 @@ def mixer_kinds(text: Fields, count: int) -> list[str]:
 
 
 def mlp_kinds(text: Fields, count: int) -> list[str]:
-    first, dense = text.count("first_k_dense_replace"), text.numbers("mlp_only_layers")
+    first_sparse = text.count("first_k_dense_replace")
+    dense = text.numbers("mlp_only_layers")
     step = text.count("decoder_sparse_step", "interleave_moe_layer_step") or 1
-    frequency, listed = text.get("moe_layer_freq"), text.numbers("moe_layers")
+    frequency = text.get("moe_layer_freq")
+    listed = text.numbers("moe_layers")
     if not text.flag("enable_moe_block", True) or not text.count(*mlps.EXPERT_COUNTS):
-        text.which("norm_topk_prob", "moe_intermediate_size", *mlps.TOP_KS, *mlps.EXPERT_COUNTS)
+        text.ignore("norm_topk_prob", "moe_intermediate_size", *mlps.TOP_KS, *mlps.EXPERT_COUNTS)
         return [DENSE] * count
     if kinds := text.words("mlp_layer_types"):
         return repeated([SPELLINGS.get(kind, kind) for kind in kinds], count)
@@ -71,7 +68,10 @@ def mlp_kinds(text: Fields, count: int) -> list[str]:
         sparse = [number in listed for number in range(count)]
     else:
         every = text.count("moe_layer_freq") or 1
-        sparse = [n >= first and n not in dense and n % every == 0 and (n + 1) % step == 0 for n in range(count)]
+        sparse = [
+            number >= first_sparse and number not in dense and number % every == 0 and (number + 1) % step == 0
+            for number in range(count)
+        ]
     return [SPARSE if is_sparse else DENSE for is_sparse in sparse]
 
 
@@ -84,43 +84,47 @@ def half(at: Reading, kind: str) -> list[Part]:
     if text.get("o_lora_rank"):
         return mixers.compressed(at)
     if kind == MAMBA and text.get("mamba_num_heads"):
-        return mixers.mamba(at)
+        return recurrences.mamba(at)
     if kind == LINEAR and text.get("linear_num_key_heads"):
-        return mixers.delta(at)
+        return recurrences.delta(at)
     if kind == LINEAR and (text.get("linear_num_heads") or text.get("linear_attn_config")):
-        return mixers.channel_delta(at)
+        return recurrences.channel_delta(at)
     if kind not in (FULL, SLIDING):
         at.untested.append(f"{kind:.60} layers, which are sized as attention (layer_types)")
         kind = FULL
     return mixers.latent(at) if text.get("kv_lora_rank") else mixers.attention(at, kind)
 
 
-def searched(at: Reading, block: Fields) -> list[Part]:
+def nas_layer(at: Reading, block: Fields) -> list[Part]:
     """A layer of Nemotron-NAS, whose halves each have their own size or are left out."""
     attention, ffn = block.part("attention"), block.part("ffn")
-    group, multiple = attention.count("n_heads_in_group"), ffn.number("ffn_mult", 1.0, most=1000)
-    found = [] if attention.flag("no_op") or not group else mixers.attention(at, FULL, group)
-    width = math.ceil(max(1, int(2 * multiple * at.hidden / 3)) / 256) * 256
-    return found if ffn.flag("no_op") else found + mlps.dense(at, width)
+    group = attention.count("n_heads_in_group")
+    multiple = ffn.number("ffn_mult", 1.0, most=1000)
+    found = []
+    if not attention.flag("no_op") and group:
+        found += mixers.attention(at, FULL, group)
+    if not ffn.flag("no_op"):
+        width = max(1, int(2 * multiple * at.hidden / 3))
+        found += mlps.dense(at, math.ceil(width / NAS_WIDTH_STEP) * NAS_WIDTH_STEP)
+    return found
 
 
 def read_layers(at: Reading) -> list[list[Part]]:
     text = at.text
     read = cache(lambda kind: half(at, kind))
     # A model that has no such layer may still have these fields.
-    text.which("intermediate_size", "intermediate_size_mlp", "dense_intermediate_size")
-    text.which("add_swa_attention_sink_bias", "add_full_attention_sink_bias", "moe_router_dtype")
-    text.which(*(name for names in mixers.OWN_SIZES[SLIDING].values() for name in names))
+    text.ignore("intermediate_size", "intermediate_size_mlp", "dense_intermediate_size")
+    text.ignore("add_swa_attention_sink_bias", "add_full_attention_sink_bias", "moe_router_dtype")
+    text.ignore(*(name for names in mixers.OWN_SIZES[SLIDING].values() for name in names))
     pattern = text.words("layers_block_type") or list(str(text.get("hybrid_override_pattern", "")).lower())
     blocks = text.items("block_configs")
     count = text.size("num_hidden_layers", len(pattern or blocks) or None, most=MOST_LAYERS)
     if blocks:
-        return [searched(at, block) for block in blocks]
+        return [nas_layer(at, block) for block in blocks]
     if pattern and text.get("mamba_num_heads"):
-        text.which("hybrid_override_pattern", *mlps.EXPERT_COUNTS)
+        text.ignore("hybrid_override_pattern", *mlps.EXPERT_COUNTS)
         return [read(HALVES.get(mark, mark)) for mark in repeated(pattern, count)]
     if pattern:
         at.untested.append("its mix of layers, which are all sized as attention (layers_block_type)")
-    return [
-        read(mixer) + read(mlp) for mixer, mlp in zip(mixer_kinds(text, count), mlp_kinds(text, count), strict=True)
-    ]
+    halves = zip(mixer_kinds(text, count), mlp_kinds(text, count), strict=True)
+    return [read(mixer) + read(mlp) for mixer, mlp in halves]

@@ -1,25 +1,13 @@
-"""The half of a layer that mixes tokens: attention, latent attention, the delta rule or Mamba-2."""
+"""The half of a layer that mixes tokens: attention or latent attention, with its norms and rotary positions."""
 
 import math
 
 from conformance.models.fields import Fields
-from conformance.models.parts import (
-    Attention,
-    Conv,
-    Elementwise,
-    GatedNorm,
-    Indexer,
-    Latent,
-    Matrix,
-    Norm,
-    Part,
-    Rope,
-    Scan,
-)
-from conformance.models.reading import Reading
+from conformance.models.parts import Attention, Elementwise, Indexer, Latent, Matrix, Norm, Part, Rope
+from conformance.models.reading import MOST_HEADS, WIDEST_HEAD, Reading
 from reports.outcome import UsageError
 
-MOST_HEADS, WIDEST_HEAD = 1024, 1024
+MOST_CHOSEN_KEYS = 1 << 14
 #: They differ only in the values of their tables.
 ROPE_TYPES = (
     "default",
@@ -59,10 +47,12 @@ def rope_type(settings: Fields) -> str:
 
 
 def ropes(at: Reading, kind: str, counts: tuple[int, ...], head: int, rotary: int = 0) -> list[Part]:
+    """`counts` are the numbers of query heads and of KV heads. Without `rotary`, the config says how much turns."""
     text, settings = at.text, rope_settings(at.text, kind)
 
     def holder(name: str) -> Fields:
-        text.get(name)
+        """A field may be among rope's settings, which win, or beside them."""
+        text.ignore(name)
         return text if settings.get(name) is None else settings
 
     if rope_type(settings) not in ROPE_TYPES:
@@ -83,10 +73,11 @@ def ropes(at: Reading, kind: str, counts: tuple[int, ...], head: int, rotary: in
         found.append(Elementwise("scale", counts[0] * head))
     if not at.family.rope:
         return found
+    interleaved = text.flag("rope_interleave")
     for heads in sorted(counts):
-        found.append(Rope(heads, head, rotary, text.flag("rope_interleave")))
+        found.append(Rope(heads, head, rotary, interleaved))
         if sections:
-            found.append(Rope(heads, head, rotary, text.flag("rope_interleave"), sections, in_turns))
+            found.append(Rope(heads, head, rotary, interleaved, sections, in_turns))
     return found
 
 
@@ -108,9 +99,9 @@ def window_of(at: Reading, kind: str) -> int | None:
     return window if window < at.positions else None
 
 
-def attention(at: Reading, kind: str, group: int = 0) -> list[Part]:
-    """With `group`, so many query heads share a KV head."""
-    text, module = at.text, at.family.modules[0]
+def head_sizes(at: Reading, kind: str, group: int) -> tuple[int, int, int, int]:
+    """One rank's query heads and KV heads, and the sizes of a key and of a value."""
+    text = at.text
 
     def name(usual: str) -> str:
         own = text.which(*OWN_SIZES[kind].get(usual, ()), usual)
@@ -128,7 +119,13 @@ def attention(at: Reading, kind: str, group: int = 0) -> list[Part]:
         at.untested.append("a paged cache whose keys and values differ in size (v_head_dim)")
     heads = at.split("num_attention_heads", all_heads)
     kv_heads = at.share_or_copy("num_key_value_heads", all_kv_heads)
+    return heads, kv_heads, head, value
 
+
+def attention(at: Reading, kind: str, group: int = 0) -> list[Part]:
+    """With `group`, so many query heads share a KV head."""
+    text, module = at.text, at.family.attention_module
+    heads, kv_heads, head, value = head_sizes(at, kind, group)
     scale = text.optional("attention_multiplier") or text.number("query_pre_attn_scalar", head) ** -0.5
     sinks = text.flag("add_swa_attention_sink_bias" if kind == "sliding_attention" else "add_full_attention_sink_bias")
     softcap = text.optional("attn_logit_softcapping")
@@ -152,12 +149,13 @@ def attention(at: Reading, kind: str, group: int = 0) -> list[Part]:
 
 def indexer(at: Reading, query_width: int, rotary: int) -> list[Part]:
     """Each rank has all of it."""
-    text, module = at.text, f"{at.family.modules[0]}.indexer"
+    text, module = at.text, f"{at.family.attention_module}.indexer"
     if not text.count("index_topk"):
         return []
-    heads, head = text.size("index_n_heads", most=MOST_HEADS), text.size("index_head_dim", most=WIDEST_HEAD)
+    heads = text.size("index_n_heads", most=MOST_HEADS)
+    head = text.size("index_head_dim", most=WIDEST_HEAD)
     found: list[Part] = [
-        Indexer(heads, head, text.size("index_topk", most=1 << 14)),
+        Indexer(heads, head, text.size("index_topk", most=MOST_CHOSEN_KEYS)),
         Matrix("indexer_q", query_width, heads * head, f"{module}.wq_b"),
         Matrix("indexer_k", at.hidden, head, f"{module}.wk"),
         Elementwise("layer_norm", head),
@@ -168,19 +166,26 @@ def indexer(at: Reading, query_width: int, rotary: int) -> list[Part]:
 
 def latent_heads(at: Reading) -> int:
     # These describe the keys as transformers expands them, and no call of an engine.
-    at.text.which("num_key_value_heads", "head_dim")
+    at.text.ignore("num_key_value_heads", "head_dim")
     return at.split("num_attention_heads", at.text.size("num_attention_heads", most=MOST_HEADS))
 
 
+def yarn_gain(settings: Fields) -> float:
+    """What DeepSeek's YaRN multiplies queries and keys by."""
+    if "yarn" not in rope_type(settings):
+        return 1.0
+    return 0.1 * (settings.optional("mscale_all_dim") or 0) * math.log(settings.number("factor", 1.0)) + 1
+
+
 def latent(at: Reading) -> list[Part]:
-    text, module, heads = at.text, at.family.modules[0], latent_heads(at)
-    rank, plain, value = (text.size(n, most=WIDEST_HEAD) for n in ("kv_lora_rank", "qk_nope_head_dim", "v_head_dim"))
+    text, module, heads = at.text, at.family.attention_module, latent_heads(at)
+    rank = text.size("kv_lora_rank", most=WIDEST_HEAD)
+    plain = text.size("qk_nope_head_dim", most=WIDEST_HEAD)
+    value = text.size("v_head_dim", most=WIDEST_HEAD)
     rotary, query_rank = text.count("qk_rope_head_dim"), text.count("q_lora_rank")
     if rotary > WIDEST_HEAD:
         raise text.wrong("qk_rope_head_dim", "a head size")
-    settings, scale = rope_settings(text), (plain + rotary) ** -0.5
-    if "yarn" in rope_type(settings):
-        scale *= (0.1 * (settings.optional("mscale_all_dim") or 0) * math.log(settings.number("factor", 1.0)) + 1) ** 2
+    scale = (plain + rotary) ** -0.5 * yarn_gain(rope_settings(text)) ** 2
     found: list[Part] = [
         Latent(heads, (rank + rotary, rank), (plain + rotary, value), scale, text.count("index_topk") or None),
         Matrix("qkv_a_proj", at.hidden, query_rank + rank + rotary, f"{module}.kv_a_proj_with_mqa"),
@@ -198,11 +203,12 @@ def latent(at: Reading) -> list[Part]:
 
 def compressed(at: Reading) -> list[Part]:
     """DeepSeek V4: one head that is both key and value, over a window and over compressed keys."""
-    text, module, heads = at.text, at.family.modules[0], latent_heads(at)
-    head, rotary = text.size("head_dim", most=WIDEST_HEAD), text.size("qk_rope_head_dim", 64, most=WIDEST_HEAD)
+    text, module, heads = at.text, at.family.attention_module, latent_heads(at)
+    head = text.size("head_dim", most=WIDEST_HEAD)
+    rotary = text.size("qk_rope_head_dim", 64, most=WIDEST_HEAD)
     query_rank, out_rank = text.size("q_lora_rank"), text.size("o_lora_rank")
     groups = at.share_or_copy("o_groups", text.size("o_groups"))
-    text.which("compress_ratios", "compress_rates")
+    text.ignore("compress_ratios", "compress_rates")
     at.untested.append("compressing keys, and sinks beside chosen keys (compress_ratios)")
     found: list[Part] = [
         Attention((heads, 1), head, head, head**-0.5, window_of(at, "sliding_attention"), sinks=True),
@@ -215,56 +221,3 @@ def compressed(at: Reading) -> list[Part]:
         Norm(head, (heads,)),
     ]
     return found + ropes(at, "full_attention", (heads, 1), rotary, rotary) + indexer(at, query_rank, rotary)
-
-
-def delta(at: Reading) -> list[Part]:
-    text = at.text
-    heads = at.share("linear_num_key_heads"), at.share("linear_num_value_heads")
-    if heads[1] % heads[0] or heads[1] > MOST_HEADS:
-        raise text.wrong("linear_num_value_heads", f"a multiple of linear_num_key_heads up to {MOST_HEADS}")
-    key, value = (text.size(f"linear_{name}_head_dim", most=WIDEST_HEAD) for name in ("key", "value"))
-    channels, inner = 2 * heads[0] * key + heads[1] * value, heads[1] * value
-    module = "linear_attn.in_proj_qkvz" if at.kind == "qwen3_next" else "linear_attn.in_proj_qkv"
-    return [
-        Matrix("in_proj", at.hidden, channels + inner, module),
-        Matrix("in_proj_ba", at.hidden, 2 * heads[1], ""),
-        Matrix("out_proj", inner, at.hidden, "linear_attn.out_proj"),
-        Conv(channels, text.size("linear_conv_kernel_dim", 4, most=64), bias=False),
-        Scan("delta", heads, key, value),
-        GatedNorm(value, (heads[1],)),
-    ]
-
-
-def channel_delta(at: Reading) -> list[Part]:
-    """Kimi's, with a decay for each channel. Its own config nests the sizes, and that of transformers does not."""
-    text, nested = at.text, at.text.part("linear_attn_config")
-    heads = at.split("linear_num_heads", text.size("linear_num_heads", nested.get("num_heads"), most=MOST_HEADS))
-    head = text.size("linear_head_dim", nested.get("head_dim"), most=WIDEST_HEAD)
-    taps = text.size("linear_conv_kernel_dim", nested.get("short_conv_kernel_size", 4), most=64)
-    inner, projections = heads * head, 4 if nested.flag("use_full_rank_gate") else 3
-    return [
-        Matrix("in_proj", at.hidden, projections * inner, "self_attn.q_proj"),
-        Matrix("decay_proj", head, inner, ""),
-        Matrix("out_proj", inner, at.hidden, "self_attn.o_proj"),
-        Conv(3 * inner, taps, bias=False),
-        Scan("delta", (heads, heads), head, head, "channel"),
-        Norm(head, (heads,)),
-        Elementwise("gate", inner),
-    ]
-
-
-def mamba(at: Reading) -> list[Part]:
-    text = at.text
-    heads, groups = at.share("mamba_num_heads"), at.share_or_copy("n_groups", text.size("n_groups", 8))
-    if heads % groups or heads > MOST_HEADS:
-        raise text.wrong("mamba_num_heads", f"a multiple of n_groups up to {MOST_HEADS}")
-    head, state = (text.size(name, most=WIDEST_HEAD) for name in ("mamba_head_dim", "ssm_state_size"))
-    inner = heads * head
-    channels = inner + 2 * groups * state
-    return [
-        Matrix("in_proj", at.hidden, inner + channels + heads, "mixer.in_proj"),
-        Matrix("out_proj", inner, at.hidden, "mixer.out_proj"),
-        Conv(channels, text.size("conv_kernel", 4, most=64), text.flag("use_conv_bias")),
-        Scan("ssm", (groups, heads), state, head),
-        GatedNorm(inner, group=inner // groups),
-    ]

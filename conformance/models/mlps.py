@@ -8,8 +8,10 @@ from conformance.models.reading import Reading
 EXPERT_COUNTS = "n_routed_experts", "moe_num_experts", "num_experts", "num_local_experts"
 TOP_KS = "num_experts_per_tok", "top_k_experts", "moe_top_k", "moe_topk", "num_experts_per_token", "experts_per_token"
 SHARED_WIDTHS = (
-    *("shared_expert_intermediate_size", "moe_shared_expert_intermediate_size"),
-    *("shared_intermediate_size", "share_expert_dim"),
+    "shared_expert_intermediate_size",
+    "moe_shared_expert_intermediate_size",
+    "shared_intermediate_size",
+    "share_expert_dim",
 )
 SCORINGS = {"softmax": "softmax", "sigmoid": "sigmoid", "sqrtsoftplus": "sqrt_softplus"}
 GELUS = {"gelu_pytorch_tanh": True, "gelu_new": True, "gelu": False}  #: Whether each is the tanh form.
@@ -46,8 +48,21 @@ def dense(at: Reading, width: int = 0) -> list[Part]:
     name = at.text.which("intermediate_size_mlp", "dense_intermediate_size", "intermediate_size")
     if at.text.get(name) is None:
         name = "intermediate_size"
-    module = at.family.modules[1] if at.family.modules[1] in ("mixer", "feed_forward") else "mlp"
+    _, module, _ = at.family.modules
+    if module not in ("mixer", "feed_forward"):  # Any other name is that of the family's experts alone.
+        module = "mlp"
     return mlp(at, at.split(name, width or at.text.size(name)), module)
+
+
+def read_groups(at: Reading, experts: int, top_k: int, method: str) -> tuple[int, ...]:
+    """The number of groups of experts and how many of them a token may use, or nothing if there are no groups."""
+    text = at.text
+    count, chosen = text.count("n_group", "num_expert_group"), text.count("topk_group")
+    if not text.flag("use_grouped_topk", True) or method == "greedy" or not count or not chosen:
+        return ()
+    if experts % count or chosen > count or chosen * (experts // count) < top_k:
+        raise text.wrong("n_group", "a number of equal groups of which topk_group hold enough experts")
+    return count, chosen
 
 
 def router(at: Reading) -> Router:
@@ -60,17 +75,14 @@ def router(at: Reading) -> Router:
         at.untested.append(f"the routing score {scoring} ({key})")
     if method not in ("greedy", "group_limited_greedy", "noaux_tc"):
         at.untested.append(f"the routing {method} (topk_method)")
-    count, chosen = text.count("n_group", "num_expert_group"), text.count("topk_group")
-    is_grouped = text.flag("use_grouped_topk", True) and method != "greedy" and count and chosen
-    if is_grouped and (experts % count or chosen > count or chosen * (experts // count) < top_k):
-        raise text.wrong("n_group", "a number of equal groups of which topk_group hold enough experts")
+    groups = read_groups(at, experts, top_k, method)
     return Router(
         experts,
         top_k,
         SCORINGS.get(scoring, "softmax"),
         renormalize=text.flag(text.which("moe_renormalize", "norm_expert_weight", "norm_topk_prob")),
         bias=text.flag(text.which("use_routing_bias", "use_moe_router_bias"), method == "noaux_tc"),
-        groups=(count, chosen) if is_grouped else (),
+        groups=groups,
         scale=text.number(text.which("routed_scaling_factor", "moe_router_scaling_factor"), 1.0),
     )
 
@@ -80,8 +92,8 @@ def experts(at: Reading) -> list[Part]:
     _, module, shared_module = at.family.modules
     name = text.which("moe_intermediate_size", "expert_intermediate_size", "intermediate_size")
     count, width = routing.experts, text.size(name)
-    shared = text.count("n_shared_experts", "num_shared_experts") * width
-    shared = text.count(*SHARED_WIDTHS) or shared
+    shared_experts = text.count("n_shared_experts", "num_shared_experts")
+    shared_width = text.count(*SHARED_WIDTHS) or shared_experts * width
     is_spread = at.expert_parallel and at.tp > 1
     if is_spread:
         count = math.ceil(count / at.tp)
@@ -110,8 +122,8 @@ def experts(at: Reading) -> list[Part]:
         found.append(Matrix("from_latent", hidden, at.hidden, f"{module}.fc2_latent_proj"))
     if text.flag("latent_moe_use_norm"):
         found.append(Norm(hidden))
-    if shared:
-        found += mlp(at, at.split("the shared experts' width", shared), f"{module}.{shared_module}")
+    if shared_width:
+        found += mlp(at, at.split("the shared experts' width", shared_width), f"{module}.{shared_module}")
     if text.count("shared_expert_intermediate_size"):
         found.append(Elementwise("gate", at.hidden))
     # Gemma 4 has its experts beside the MLP.

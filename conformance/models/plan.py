@@ -18,22 +18,42 @@ PREFIX = "model/rank_"
 TOKENS = 1, 257
 #: A prefill through a matrix has as many tokens as make this many products, which keeps its reference to a second.
 PRODUCTS = 1 << 32
+LEAST_PREFILL, MOST_PREFILL = 16, 1024
+#: The weights in one of an expert's matrices, above which a case has only one such expert.
+LARGE_EXPERT = 1 << 23
+#: The keys of the longest sequence in latent attention and its indexer.
+LATENT_KEYS = 8321
 #: What a row means by leaving out a value that stays out of its id.
 UNSET: dict[str, Row] = {"norm": {"_offset": 0.0}, "add_norm": {"_offset": 0.0}, "memory": {"_encoder": 0}}
+#: The tests that run in every mode. The others do only where their op's declaration says so.
+IN_EVERY_MODE = ("memory", "decoder")
 #: The method that each test is for, where its rows do not name one.
 OPS = {
-    name: name
-    for name in ("rope", "swiglu", "linear", "cast", "quantize", "route", "experts", "argmax", "top_k", "sample")
-}
-OPS |= {"norm": "rms_norm", "add_norm": "add_rms_norm", "gated_norm": "gated_rms_norm", "scaled": "scaled_matmul"}
-OPS |= {"dequant": "dequant_linear", "prefill": "varlen_attention", "decode": "paged_attention"}
-OPS |= {"cache_write": "write_kv_cache", "latent": "latent_attention", "merge": "merge_attention"}
-OPS |= {
-    "indexer": "index_scores",
+    "add_norm": "add_rms_norm",
+    "argmax": "argmax",
+    "cache_write": "write_kv_cache",
+    "cast": "cast",
     "conv": "causal_conv",
+    "decode": "paged_attention",
     "delta": "delta_rule",
-    "ssm": "ssm_scan",
+    "dequant": "dequant_linear",
+    "experts": "experts",
+    "gated_norm": "gated_rms_norm",
+    "indexer": "index_scores",
+    "latent": "latent_attention",
+    "linear": "linear",
+    "merge": "merge_attention",
+    "norm": "rms_norm",
+    "prefill": "varlen_attention",
+    "quantize": "quantize",
+    "rope": "rope",
+    "route": "route",
+    "sample": "sample",
     "sampling": "multinomial",
+    "scaled": "scaled_matmul",
+    "ssm": "ssm_scan",
+    "swiglu": "swiglu",
+    "top_k": "top_k",
 }
 
 
@@ -47,7 +67,8 @@ def switched_on(**options: Any) -> Row:
 
 def padded(width: int, scheme: Scheme) -> int:
     """Engines pad a shard to whole groups of scales."""
-    return math.ceil(width / (scheme.group or 1)) * (scheme.group or 1)
+    group = scheme.group or 1
+    return math.ceil(width / group) * group
 
 
 def named(scheme: Scheme, k: int) -> Row:
@@ -60,21 +81,28 @@ def named(scheme: Scheme, k: int) -> Row:
 
 def products(model: Model, matrix: parts.Matrix) -> Iterator[Planned]:
     """In a decode step, where the sum is long, and in a prefill, where each term counts."""
-    prefill = min(max(PRODUCTS // matrix.parameters, 16), 1024) | 1  # Odd, so that the last tile is ragged.
-    for recipe, m in [("positive", 4)] if matrix.name == "lm_head" else [("positive", 1), ("owned", prefill)]:
+    prefill = min(max(PRODUCTS // matrix.parameters, LEAST_PREFILL), MOST_PREFILL)
+    prefill |= 1  # Odd, so that the last tile is ragged.
+    batches = [("positive", 4)] if matrix.name == "lm_head" else [("positive", 1), ("owned", prefill)]
+    for recipe, m in batches:
         row = {"matrix": matrix.name, "recipe": recipe, "m": m, "k": matrix.k, "n": matrix.n}
         if not matrix.storage.schemes:
             yield "linear", row
         for scheme in matrix.storage.schemes:
-            scaled = {"dtype": scheme.dtype, "out": model.dtype}
-            if not scheme.is_8_bit:
-                # The reference takes minutes over a 4-bit matrix of which every term counts.
-                sparse = {"recipe": "exact"} if recipe == "positive" else {}
-                yield "dequant", named(scheme, matrix.k) | row | sparse | {"k": padded(matrix.k, scheme)}
-            elif scheme.scales == "block":
-                yield "scaled", scaled | {"block": scheme.group} | row
-            else:
-                yield "scaled", scaled | {"scales": scheme.scales} | row
+            yield quantized_product(model, scheme, row)
+
+
+def quantized_product(model: Model, scheme: Scheme, row: Row) -> Planned:
+    if scheme.is_8_bit:
+        scales = {"block": scheme.group} if scheme.scales == "block" else {"scales": scheme.scales}
+        return "scaled", {"dtype": scheme.dtype, "out": model.dtype} | scales | row
+    # The reference takes minutes over a 4-bit matrix of which every term counts.
+    recipe = "exact" if row["recipe"] == "positive" else row["recipe"]
+    return "dequant", named(scheme, row["k"]) | row | {"recipe": recipe, "k": padded(row["k"], scheme)}
+
+
+def conversions(matrix: parts.Matrix) -> Iterator[Planned]:
+    """Of the activations that go into a matrix of 8 bits."""
     for scheme in matrix.storage.schemes:
         row = {"to": scheme.dtype, "width": padded(matrix.k, scheme)}
         if scheme.format == "fp8" and scheme.scales != "block":
@@ -83,21 +111,29 @@ def products(model: Model, matrix: parts.Matrix) -> Iterator[Planned]:
             yield "quantize", row | switched_on(group=scheme.group, power_of_two=scheme.power_of_two)
 
 
+def expert_options(part: parts.Experts) -> Row:
+    gate = {"geglu": "gelu", "relu2": "relu2"}.get(part.activation.op, "silu")
+    options: Row = {"gate": gate}
+    if gate == "silu":
+        options.update(part.activation.options)
+    if part.bias:
+        options["bias"] = "both"
+    if part.weight_input:
+        options["weight_input"] = True
+    if part.remote:
+        options["routing"] = "remote"
+    return options
+
+
 def experts(part: parts.Experts) -> Iterator[Planned]:
     """One or two at their true size, and then all of the rank's at a small one: together they would fill the host."""
-    gate = {"geglu": "gelu", "relu2": "relu2"}.get(part.activation.op, "silu")
-    options = {"gate": gate} | (dict(part.activation.options) if gate == "silu" else {})
-    options |= switched_on(bias=part.bias and "both", weight_input=part.weight_input, routing=part.remote and "remote")
     for scheme in part.storage.schemes or [Scheme("float")]:
-        hidden, width = padded(part.hidden, scheme), padded(part.activation.width, scheme)
-        few = 1 if hidden * width > 1 << 23 else 2
-        for count, tokens, sizes in (
-            (few, 1, (hidden, width)),
-            (few, 17, (hidden, width)),
-            (part.count, 67, (128, 128)),
-        ):
+        true_size = padded(part.hidden, scheme), padded(part.activation.width, scheme)
+        few = 1 if math.prod(true_size) > LARGE_EXPERT else 2
+        for count, tokens, (hidden, width) in ((few, 1, true_size), (few, 17, true_size), (part.count, 67, (128, 128))):
             row = {"experts": count, "top_k": min(count, part.top_k), "tokens": tokens}
-            yield "experts", named(scheme, math.gcd(*sizes)) | row | {"hidden": sizes[0], "width": sizes[1]} | options
+            sizes = {"hidden": hidden, "width": width}
+            yield "experts", named(scheme, math.gcd(hidden, width)) | row | sizes | expert_options(part)
 
 
 def attention(model: Model, part: parts.Attention) -> Iterator[Planned]:
@@ -107,19 +143,22 @@ def attention(model: Model, part: parts.Attention) -> Iterator[Planned]:
     options = {"_scale": part.scale} | switched_on(_softcap=part.softcap, sinks=part.sinks)
     long = min((part.window or KEYS) + 300, context(model))
     cache = {"cache": FP8} if model.fp8_cache else {}
+    value = {} if part.value == part.head else {"value": part.value}
     for batch, recipe, keys in (("ragged", telling, 300), ("ragged", "peaked", 300), ("long", telling, long)):
         row = shape | {"batch": batch, "recipe": recipe, "keys": min(keys, context(model))} | options
-        yield "prefill", row | switched_on(value=part.value != part.head and part.value)
+        yield "prefill", row | value
         yield "decode", row
         if cache and recipe == telling:
             yield "decode", row | cache
     for tokens in TOKENS:
         row = {"tokens": tokens, "kv_heads": part.heads[1], "head": part.head}
-        yield from (("cache_write", row), ("cache_write", row | cache))
+        yield "cache_write", row
+        if cache:
+            yield "cache_write", row | cache
 
 
 def latent(model: Model, part: parts.Latent) -> Iterator[Planned]:
-    for recipe, keys in (("owned", 300), ("peaked", 300), ("owned", 8321)):
+    for recipe, keys in (("owned", 300), ("peaked", 300), ("owned", LATENT_KEYS)):
         row = {"heads": part.heads, "head": part.cached, "recipe": recipe, "keys": min(keys, context(model))}
         yield "latent", row | {"_scale": part.scale} | switched_on(chosen=part.chosen)
     if part.expanded != part.cached:
@@ -143,6 +182,7 @@ def rows_of(model: Model, part: parts.Part) -> Iterator[Planned]:
     match part:
         case parts.Matrix():
             yield from products(model, part)
+            yield from conversions(part)
         case parts.Experts():
             yield from experts(part)
         case parts.Attention():
@@ -152,7 +192,7 @@ def rows_of(model: Model, part: parts.Part) -> Iterator[Planned]:
         case parts.Norm():
             yield from norms(model, part)
         case parts.Indexer(heads, head, chosen):
-            yield "indexer", {"heads": heads, "head": head, "keys": min(8321, context(model))}
+            yield "indexer", {"heads": heads, "head": head, "keys": min(LATENT_KEYS, context(model))}
             yield "top_k", {"dtype": None, "width": max(context(model), chosen), "k": chosen}
         case parts.Elementwise(kind, width):
             yield "elementwise", {"kind": kind, "width": width}
@@ -202,6 +242,7 @@ def decoder(model: Model) -> Row:
 
 
 def planned(model: Model) -> Iterator[Planned]:
+    """A row is in the model's dtype unless it names another, or None for a test that takes no dtype."""
     encoder = switched_on(_encoder=model.encoder_bytes // model.tp)
     yield "memory", {"dtype": None, "weights": model.rank_bytes, "tp": model.tp} | encoder
     for part in model.parts:

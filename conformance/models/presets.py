@@ -8,6 +8,7 @@ Config = dict[str, Any]
 
 
 def preset(kind: str, sizes: tuple[int, ...], kv_heads: int, positions: int, eps: float, **more: Any) -> Config:
+    """`sizes` are the hidden size, the MLP's width, and the numbers of layers, heads and tokens in the vocabulary."""
     values = {"model_type": kind, "dtype": "bfloat16", "num_key_value_heads": kv_heads, "rms_norm_eps": eps}
     return values | dict(zip(SIZES, sizes, strict=True)) | {"max_position_embeddings": positions} | more
 
@@ -48,8 +49,13 @@ AIR = experts(128, 8, 1408, first_k_dense_replace=1, n_shared_experts=1, head_di
 QWEN35 = experts(256, 8, 512, shared_expert_intermediate_size=512, linear_num_key_heads=16, linear_num_value_heads=32)
 QWEN35 |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
 QWEN_ENCODER: Config = {"vision_config": {"depth": 27, "hidden_size": 1152, "intermediate_size": 4304}}
-GEMMA4: Config = {"sliding_window": 1024, "num_global_key_value_heads": 4, "attention_k_eq_v": True}
-GEMMA4 |= {"final_logit_softcapping": 30.0, "hidden_size_per_layer_input": 0}
+GEMMA4: Config = {
+    "sliding_window": 1024,
+    "num_global_key_value_heads": 4,
+    "attention_k_eq_v": True,
+    "final_logit_softcapping": 30.0,
+    "hidden_size_per_layer_input": 0,
+}
 NANO = experts(128, 6, 1856, moe_shared_expert_intermediate_size=3712, head_dim=128) | SHARED
 NANO |= {"mamba_num_heads": 64, "mamba_head_dim": 64, "ssm_state_size": 128}
 NANO |= {"hybrid_override_pattern": "MEMEM*E" * 5 + "MEMEMEM*E" + "ME" * 4}

@@ -5,7 +5,7 @@ Less the modules that it excludes, each kind is tested as:
 - Symmetric W8A8 in int8 or fp8, scaled per tensor, channel, token or block of 128: `quantize` and `scaled_matmul`, or
   `experts`.
 - AWQ, GPTQ or compressed-tensors in int4; MXFP4; NVFP4: `dequant_linear`, or `experts`, with 16-bit activations.
-- An fp8 KV cache: Decode and cache writes, with and without it.
+- An fp8 KV cache: decode and cache writes, with and without it.
 - Anything else: `linear`, and named as untested.
 """
 
@@ -13,14 +13,19 @@ import fnmatch
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from itertools import combinations
 
 from conformance.models.fields import Fields
 from conformance.models.parts import Scheme, Storage
 from reports.outcome import UsageError
 
 #: By the strategies of activations and of weights.
-SCALES = {("tensor", "tensor"): "tensor", ("token", "tensor"): "row"}
-SCALES |= {("tensor", "channel"): "column", ("token", "channel"): "row+column"}
+SCALES = {
+    ("tensor", "tensor"): "tensor",
+    ("token", "tensor"): "row",
+    ("tensor", "channel"): "column",
+    ("token", "channel"): "row+column",
+}
 #: Fields that list the modules that stay in the model's dtype.
 SPARING = "ignore", "ignored_layers", "modules_to_not_convert", "exclude_modules", "llm_int8_skip_modules"
 #: What checkpoints put before `layers`.
@@ -60,7 +65,8 @@ class Modules:
     """A list of modules, each given by a run of its name's pieces, by a glob, or by `re:` and an expression."""
 
     def __init__(self, names: Iterable[str]) -> None:
-        self.runs, patterns = set(), []
+        self.runs: set[str] = set()
+        patterns = []
         for name in names:
             if name.startswith("re:"):
                 patterns.append(name.removeprefix("re:"))
@@ -75,7 +81,8 @@ class Modules:
 
     def __contains__(self, module: str) -> bool:
         pieces = module.split(".")
-        if any(".".join(pieces[start:end]) in self.runs for end in range(len(pieces) + 1) for start in range(end)):
+        runs = (".".join(pieces[start:end]) for start, end in combinations(range(len(pieces) + 1), 2))
+        if not self.runs.isdisjoint(runs):
             return True
         return self.pattern is not None and any(self.pattern.match(root + module) for root in ROOTS)
 
@@ -97,6 +104,7 @@ class Quantization:
         return next((storage for modules, storage in self.named if module in modules), usual)
 
     def unknown(self, what: str, bits: int) -> Storage:
+        """For a kind that no case tests: it counts at its size, and is tested in the model's dtype."""
         self.untested.append(what)
         return Storage(bits)
 
@@ -112,8 +120,8 @@ class Quantization:
         """One group of compressed-tensors."""
         weights, inputs = group.part("weights"), group.part("input_activations")
         for part in (weights, inputs):
-            part.which("strategy", "dynamic", "symmetric", "group_size", "block_structure")
-        group.get("format")
+            part.ignore("strategy", "dynamic", "symmetric", "group_size", "block_structure")
+        group.ignore("format")
         kind, bits = weights.word("type", "int"), weights.size("num_bits", 8)
         input_kind, input_bits = inputs.word("type", "int"), inputs.size("num_bits", 8)
         if not inputs.values:
@@ -131,9 +139,8 @@ class Quantization:
             return eight_bit(format, SCALES[per_input, per_weight])
         if (weights.get("block_structure"), inputs.get("group_size")) == ([BLOCK, BLOCK], BLOCK):
             return blocks(format)
-        return self.unknown(
-            f"quantization with weight scales per {per_weight} and activation scales per {per_input}", 8
-        )
+        scales = f"weight scales per {per_weight} and activation scales per {per_input}"
+        return self.unknown(f"quantization with {scales}", 8)
 
     def read_groups(self, groups: Fields) -> None:
         for group in map(groups.part, groups.values):
@@ -144,10 +151,12 @@ class Quantization:
 
     def read_algorithm(self, config: Fields) -> Storage:
         algorithm = config.word("quant_algo")
-        config.get("group_size")
+        config.ignore("group_size")
         if algorithm == "nvfp4":
             self.gaps.append(FP4_ACTIVATIONS)
-        return MODELOPT.get(algorithm) or self.unknown(f"{algorithm} quantization", 4 if "4" in algorithm else 8)
+        if algorithm in MODELOPT:
+            return MODELOPT[algorithm]
+        return self.unknown(f"{algorithm} quantization", 4 if "4" in algorithm else 8)
 
     def read_modelopt(self, config: Fields) -> None:
         layers = config.part("quantized_layers")
@@ -162,7 +171,7 @@ class Quantization:
             self.read_groups(config.part("config_groups"))
         elif not config.get("kv_cache_quant_algo"):
             self.untested.append("a ModelOpt quantization that names no algorithm (quant_algo)")
-        config.which("config_groups", "group_size")
+        config.ignore("config_groups", "group_size")
 
     def read_fp8(self, config: Fields) -> Storage:
         is_dynamic = config.word("activation_scheme", "dynamic") == "dynamic"
@@ -176,8 +185,8 @@ class Quantization:
     def read_cache(self, config: Fields) -> None:
         scheme = config.get("kv_cache_scheme") or config.get("kv_cache_quant_algo")
         if isinstance(scheme, dict):
-            self.fp8_cache = (scheme.get("type"), scheme.get("num_bits")) == ("float", 8)
-            self.fp8_cache &= scheme.get("strategy") in (None, "tensor")
+            is_fp8 = scheme.get("type") == "float" and scheme.get("num_bits") == 8
+            self.fp8_cache = is_fp8 and scheme.get("strategy") in (None, "tensor")
         else:
             self.fp8_cache = scheme in ("FP8", "fp8")
         if scheme and not self.fp8_cache:
@@ -194,7 +203,7 @@ def read_quantization(config: Fields) -> Quantization:
     if not config.values:
         return found
     method = config.word("quant_method", "unnamed").replace("_", "-")
-    config.which("format", "kv_cache_quant_algo")
+    config.ignore("format", "kv_cache_quant_algo")
     if method.startswith("modelopt") or config.get("quant_algo") or config.get("kv_cache_quant_algo"):
         found.read_modelopt(config)
     elif method == "fp8":
@@ -211,11 +220,12 @@ def read_quantization(config: Fields) -> Quantization:
     else:
         bits = 8 if config.get("load_in_8bit") or "8" in method else 4
         found.usual = found.unknown(f"{method} quantization", config.size("bits", bits))
-        config.asked.update(config.values)
+        config.ignore(*config.values)
     found.read_cache(config)
-    if Fields(config.part("sparsity_config").values).word("format", "dense") != "dense":
+    sparsity = config.part("sparsity_config")
+    sparsity.ignore(*sparsity.values)
+    if sparsity.word("format", "dense") != "dense":
         found.untested.append("sparse weights (sparsity_config)")
-    del config.parts["sparsity_config"]
     return found
 
 

@@ -1,6 +1,7 @@
 """One rank of a real model: whether the machine has room for it, and calls at its sizes."""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -28,6 +29,10 @@ from markers import Needs
 HOST_COPIES = 4
 #: A larger one takes longer than all the other cases of a model.
 LARGEST_MATRIX = 3 * GiB
+#: A matrix that is too large is cut to at most this size, in whole tiles of outputs.
+CUT_MATRIX, TILE = GiB // 4, 128
+#: Weights repeat after this many rows: a prime, so that no tile or wrapped index lands on an equal row.
+PERIOD = 1021
 
 
 @contextlib.contextmanager
@@ -53,7 +58,8 @@ def columns(device: Device, n: int, bytes_each: int) -> int:
     """All n where they leave half of the host's free memory to other workers. Else fewer, and the answer says so."""
     room = min(psutil.virtual_memory().available // (2 * HOST_COPIES), LARGEST_MATRIX)
     if n * bytes_each > room:
-        fewer = max(min(room, GiB // 4) // bytes_each // 128, 1) * 128
+        tiles = min(room, CUT_MATRIX) // (TILE * bytes_each)
+        fewer = max(tiles, 1) * TILE
         device.observed.notes[TOO_SMALL] = f"a matrix of {n * bytes_each / GiB:.1f} GiB ran with {fewer} of {n} outputs"
         n = fewer
     need_room(device, n * bytes_each)
@@ -70,13 +76,15 @@ def check_weights_fit(device: Device, weights: int, tp: int) -> None:
             raise Unsupported(found)
 
 
-#: Weights repeat after this many rows: a prime, so that no tile or wrapped index lands on an equal row.
-PERIOD = 1021
-#: Query and key lengths for a longest sequence of `keys`: a prefill, a later chunk and a decode step together.
-BATCHES = {
-    "ragged": lambda keys: ([min(keys, 129), 1, min(keys, 17), 1], [min(keys, 129), 1, keys, min(keys, 70)]),
-    "long": lambda keys: ([min(keys, 9), 1], [keys, 1]),
-}
+def lengths(batch: str, keys: int) -> tuple[list[int], list[int]]:
+    """Those of the queries and of the keys, where the longest sequence has `keys`.
+
+    A `ragged` batch has a prefill, a later chunk and decode steps together.
+    """
+    if batch == "long":
+        return [min(keys, 9), 1], [keys, 1]
+    prompt = min(keys, 129)
+    return [prompt, 1, min(keys, 17), 1], [prompt, 1, keys, min(keys, 70)]
 
 
 def repeated(rows: Tensor, count: int) -> Tensor:
@@ -92,7 +100,7 @@ def scaled(draw: Draw, dtype: torch.dtype, n: int, **shape: Any) -> Call:
     call = inputs.scaled(draw, dtype, n=min(n, PERIOD), **shape)
     scales = call["scale_b"]
     if shape.get("block"):
-        scales = repeated(scales.T, -(-n // shape["block"])).T
+        scales = repeated(scales.T, math.ceil(n / shape["block"])).T
     elif scales.numel() > 1:
         scales = repeated(scales[0], n)[None]
     return call.given(b=repeated(call["b"].T, n).T, scale_b=scales)
@@ -100,9 +108,8 @@ def scaled(draw: Draw, dtype: torch.dtype, n: int, **shape: Any) -> Call:
 
 def dequant(draw: Draw, dtype: torch.dtype, n: int, **shape: Any) -> Call:
     call = formats.linear(draw, dtype, n=min(n, PERIOD), **shape)
-    return call.given(
-        **{name: repeated(call[name], n) for name in ("codes", "scales", "zeros") if name in call.tensors}
-    )
+    by_output = [name for name in ("codes", "scales", "zeros") if name in call.tensors]
+    return call.given(**{name: repeated(call[name], n) for name in by_output})
 
 
 ELEMENTWISE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
@@ -125,5 +132,6 @@ def check_elementwise(device: Device, draw: Draw, dtype: torch.dtype, kind: str,
     if kind == "layer_norm":
         size += y[:2].double().abs().sum(0)  # Its terms can cancel.
     bound = 4 * max(coarse_roundoff(dtype), coarse_roundoff(torch.float16)) * size
-    wrong = ~((device.run(elementwise, kind, x, y).double() - want).abs() <= bound)
+    error = (device.run(elementwise, kind, x, y).double() - want).abs()
+    wrong = ~(error <= bound)  # Also where it is NaN.
     assert not wrong.any(), f"{int(wrong.sum())} of {wrong.numel()} results of torch's {kind} are beyond four roundings"

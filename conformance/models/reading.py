@@ -6,6 +6,9 @@ from conformance.models.families import Family
 from conformance.models.fields import Fields
 from reports.outcome import UsageError
 
+#: Beyond these, a config is taken to be wrong.
+MOST_HEADS, WIDEST_HEAD = 1024, 1024
+
 
 @dataclass(frozen=True)
 class Reading:
@@ -16,9 +19,10 @@ class Reading:
     positions: int
     tp: int
     expert_parallel: bool
-    untested: list[str] = field(default_factory=list)
+    untested: list[str] = field(default_factory=list)  #: The readers add what they find no case for.
 
     def split(self, name: str, size: int) -> int:
+        """One rank's share of a size. `name` is for the error."""
         if size % self.tp:
             raise UsageError(f"--tp {self.tp} does not divide {self.text.path}{name}, which is {size}")
         return size // self.tp

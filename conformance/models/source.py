@@ -23,11 +23,17 @@ from conformance.models.parts import Model
 from conformance.models.presets import PRESETS
 from reports.outcome import UsageError
 
+#: The most bytes in a config, and how long the Hub may stay silent.
 LIMIT, SECONDS = 16 << 20, 30
 HUB_ID = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", re.ASCII)
-#: Quantizers that leave config.json as it was describe their work in these.
+#: Quantizers that leave config.json as it was describe their work in these. Only ModelOpt's is read.
 MODELOPT_FILE = "hf_quant_config.json"
 SIDE_FILES = "quant_model_description.json", "quantize_config.json", "quant_config.json"
+
+
+def origin(request: urllib.request.Request) -> tuple[str, str]:
+    url = urlsplit(request.full_url)
+    return url.scheme, url.netloc
 
 
 class SameOriginToken(urllib.request.HTTPRedirectHandler):
@@ -35,7 +41,7 @@ class SameOriginToken(urllib.request.HTTPRedirectHandler):
 
     def redirect_request(self, req: urllib.request.Request, *args: Any, **kwargs: Any) -> urllib.request.Request | None:
         new = super().redirect_request(req, *args, **kwargs)
-        if new and urlsplit(new.full_url)[:2] != urlsplit(req.full_url)[:2]:
+        if new and origin(new) != origin(req):
             new.remove_header("Authorization")
         return new
 
@@ -113,7 +119,8 @@ def read(name: str, path: Path, tp: int, expert_parallel: bool) -> Model:
     path = path / "config.json" if path.is_dir() else path
     side = path.parent / MODELOPT_FILE
     model = parse(name, read_json(path), tp, expert_parallel, read_json(side) if side.exists() else None)
-    if len(model.dtypes) > 1:
+    is_quantized = len(model.dtypes) > 1
+    if is_quantized:
         return model
     beside = [file for file in SIDE_FILES if (path.parent / file).exists()]
     untested = tuple(f"the quantization that {file} describes" for file in beside)

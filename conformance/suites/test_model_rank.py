@@ -40,7 +40,7 @@ from conformance.harness.options import Options
 from conformance.models import rank
 from conformance.models.decoder import inputs as decoder
 from conformance.models.decoder.judge import judge_sampling, judge_serving
-from conformance.models.plan import plans
+from conformance.models.plan import IN_EVERY_MODE, plans
 from conformance.ops import activation, attention, latent, matmul, moe, norm, recurrent, rope
 from conformance.ops.attention import merge
 from conformance.ops.generator.checks import stock_recipe
@@ -60,16 +60,19 @@ MOST_RANKS = 16
 WIDENED = 4
 
 
+def with_torch_dtypes(row: Row) -> Row:
+    return {key: getattr(torch, value) if key in DTYPE_KEYS else value for key, value in row.items()}
+
+
 def planned(test: Test) -> Test:
     """The model's rows for the test of this name, at every depth."""
+    name = test.__name__.removeprefix("test_rank_")
 
     def rows(options: Options) -> list[Row]:
-        name = test.__name__.removeprefix("test_rank_")
-        found = [row for plan in plans(options.targets) for of, row in plan.values() if of == name]
-        return [{key: getattr(torch, v) if key in DTYPE_KEYS else v for key, v in row.items()} for row in found]
+        everything = [entry for plan in plans(options.targets) for entry in plan.values()]
+        return [with_torch_dtypes(row) for test_name, row in everything if test_name == name]
 
-    in_every_mode = test.__name__ in ("test_rank_memory", "test_rank_decoder")
-    return cases(rows, depth="smoke", reach="serving", modes=MODES if in_every_mode else None)(test)
+    return cases(rows, depth="smoke", reach="serving", modes=MODES if name in IN_EVERY_MODE else None)(test)
 
 
 @rule("model.fit")
@@ -231,14 +234,15 @@ def judge_attention(device: Device, make: Callable[..., Any], scale: float, **sh
 @rule("precision.bound", "varlen_attention")
 @planned
 def test_rank_prefill(device: Device, draw: Draw, batch: str, keys: int, **shape: Any) -> None:
-    queries, lengths = rank.BATCHES[batch](keys)
+    queries, lengths = rank.lengths(batch, keys)
     judge_attention(device, attention.inputs.packed, draw=draw, keys=lengths, queries=queries, causal=True, **shape)
 
 
 @rule("precision.bound", "paged_attention")
 @planned
 def test_rank_decode(device: Device, draw: Draw, batch: str, keys: int, **shape: Any) -> None:
-    judge_attention(device, attention.inputs.paged, draw=draw, keys=rank.BATCHES[batch](keys)[1], **shape)
+    _, lengths = rank.lengths(batch, keys)
+    judge_attention(device, attention.inputs.paged, draw=draw, keys=lengths, **shape)
 
 
 @rule("cache.write", "write_kv_cache")

@@ -17,13 +17,19 @@ MODEL = parse("m", LLAMA, 2)
 
 def passing(model=MODEL, devices="0"):
     cases = [
-        Case(name, "box", device, "model", "passed", "", op=OPS.get(test, ""))
-        for name, (test, _) in plans((model,))[0].items()
+        Case(name, "box", device, "model", "passed", "", op=OPS.get(test, ""), dtype=row.get("dtype", ""))
+        for name, (test, row) in plans((model,))[0].items()
         for device in devices
     ]
     cases += [Case(model.probe, "box", "0", "engine", "passed", "")] if model.probe else []
     stack = Stack(backends={"box": BackendInfo("present")})
     return Run(id="", started="", finished="", settings=Settings(), stack=stack, cases=cases)
+
+
+def passing_all(models):
+    run = passing()
+    run.cases = list({case.id: case for model in models for case in passing(model).cases}.values())
+    return run
 
 
 def answer(run, model=MODEL):
@@ -45,11 +51,34 @@ def test_works_when_every_case_passes(preset):
 
 def test_each_model_is_judged_by_its_own_cases():
     models = MODEL, parse("moe", PRESETS["qwen3-30b-a3b"], 2)
-    run = passing()
-    run.cases = list({case.id: case for model in models for case in passing(model).cases}.values())
+    run = passing_all(models)
     last(run, "experts").status = "failed"
     add_answers(models, run, {})
     assert [(each.verdict, each.ops) for each in run.models] == [("works", []), ("blocked", ["experts"])]
+
+
+def two_dtypes():
+    """A run of a bfloat16 model and of the same in float16, whose cases have the ids of the first one's twins."""
+    models = MODEL, parse("half", LLAMA | {"torch_dtype": "float16"}, 2)
+    return models, passing_all(models)
+
+
+def test_twins_stand_for_the_cases_of_a_dtype_that_the_card_lacks_whatever_their_message():
+    models, run = two_dtypes()
+    for case in run.cases:
+        if case.dtype == "bfloat16":
+            case.status = "unsupported"
+    add_answers(models, run, {})
+    assert [each.verdict for each in run.models] == ["partly-tested", "works"]
+    assert "tested in float16" in run.models[0].reasons[0]
+
+
+def test_another_models_case_does_not_stand_for_one_that_a_kernel_declined():
+    models, run = two_dtypes()
+    rope = next(case for case in run.cases if (case.op, case.dtype) == ("rope", "bfloat16"))
+    rope.status, rope.message = "unsupported", "the kernel has no bfloat16: serve in another dtype"
+    add_answers(models, run, {})
+    assert [(each.verdict, each.ops) for each in run.models] == [("blocked", ["rope"]), ("works", [])]
 
 
 def test_the_probe_counts_only_where_there_is_an_engine():

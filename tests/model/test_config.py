@@ -125,11 +125,28 @@ def test_errors_name_the_field(config, tp, named):
         parse("m", config, tp)
 
 
-BILLIONS = {"llama-3.1-8b": 8.03, "llama-4-scout": 109, "qwen2.5-0.5b": 0.494, "qwen2.5-14b-w8a8": 14.7}
-BILLIONS |= {"qwen3-32b-fp8": 32.8, "qwen3-30b-a3b": 30.5, "qwen3-vl-8b": 8.77, "qwen3.5-35b-a3b": 35, "kimi-k2": 1026}
-BILLIONS |= {"deepseek-v3": 671, "deepseek-v4-flash": 284, "gpt-oss-120b": 117, "gemma-4-31b": 30.7, "glm-5": 744}
-BILLIONS |= {"mixtral-8x7b": 46.7, "mistral-large-fp8": 123, "glm-4.5-air": 106, "minimax-m2": 230, "phi-4": 14.7}
-BILLIONS |= {"nemotron-3-nano": 31.6}
+BILLIONS = {
+    "llama-3.1-8b": 8.03,
+    "llama-4-scout": 109,
+    "qwen2.5-0.5b": 0.494,
+    "qwen2.5-14b-w8a8": 14.7,
+    "qwen3-32b-fp8": 32.8,
+    "qwen3-30b-a3b": 30.5,
+    "qwen3-vl-8b": 8.77,
+    "qwen3.5-35b-a3b": 35,
+    "kimi-k2": 1026,
+    "deepseek-v3": 671,
+    "deepseek-v4-flash": 284,
+    "gpt-oss-120b": 117,
+    "gemma-4-31b": 30.7,
+    "glm-5": 744,
+    "mixtral-8x7b": 46.7,
+    "mistral-large-fp8": 123,
+    "glm-4.5-air": 106,
+    "minimax-m2": 230,
+    "phi-4": 14.7,
+    "nemotron-3-nano": 31.6,
+}
 
 
 @pytest.mark.parametrize("preset", PRESETS)

@@ -10,11 +10,11 @@ from conformance.models.decoder import glue, inputs, judge, reference, weights
 from conformance.models.decoder.sizes import TOP_K
 from conformance.ops.faults_modes import Uncompiled
 from conformance.oracle.draw import Draw
+from conformance.oracle.grids import BF16, FP16, FP32
 from conformance.oracle.rules import Violation
 from tests.model import kernels
 from tests.model.local import serve
 
-BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 EVERYTHING = {"window": 100, "qk_norm": True, "qkv_bias": True, "rotary": 16}
 DEEPSEEK, DELTA, SSM = {"mixer": "latent", "mlp": "experts", "heads": (2, 1)}, {"mixer": "delta"}, {"mixer": "ssm"}
 
@@ -135,9 +135,10 @@ def test_a_declined_op_declines_the_decoder():
 
 
 def test_a_router_is_far_from_a_tie(monkeypatch):
-    draw, shape, seen = Draw(0, "router"), inputs.Shape(BF16, layers=4, hidden=128, mlp="experts"), []
+    draw, seen = Draw(0, "router"), []
+    shape = inputs.Shape(BF16, layers=4, hidden=128, mlp="experts")
     wanted = weights.parameters(shape, 1).items()
-    loaded = {name: draw.uniform(p.shape, BF16, p.middle - p.reach, p.middle + p.reach) for name, p in wanted}
+    loaded = {name: draw.uniform(parameter.shape, BF16, *parameter.limits) for name, parameter in wanted}
     route = reference.route
     monkeypatch.setattr(reference, "route", lambda logits, **options: seen.append(logits) or route(logits, **options))
     reference.logits(shape, weights.with_routers(draw, shape, loaded), [torch.arange(64)], draw)

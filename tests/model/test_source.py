@@ -4,6 +4,7 @@ import subprocess
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from typing import NamedTuple
 
 import pytest
 
@@ -15,6 +16,11 @@ from tests.model.configs import LLAMA, TINY
 TOKEN = "hf_not-a-real-token"
 CONFIG = "/org/name/resolve/main/config.json"
 SIDE = "/org/name/resolve/main/hf_quant_config.json"
+
+
+class Hub(NamedTuple):
+    pages: dict
+    requests: list  #: The path and the Authorization header of each.
 
 
 @pytest.fixture
@@ -29,9 +35,11 @@ def serve():
             def do_GET(self):
                 requests.append((self.path, self.headers["Authorization"]))
                 page = pages.get(self.path)
-                self.send_response(404 if page is None else 307 if isinstance(page, str) else 200)
                 if isinstance(page, str):
+                    self.send_response(307)
                     self.send_header("Location", page)
+                else:
+                    self.send_response(404 if page is None else 200)
                 self.end_headers()
                 self.wfile.write(json.dumps(page).encode())
 
@@ -61,7 +69,7 @@ def hub(serve, monkeypatch, tmp_path):
     # The library reads its variables once, so it is tested in new processes, and is absent from this one.
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
     monkeypatch.chdir(tmp_path)
-    return pages, requests
+    return Hub(pages, requests)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -101,18 +109,19 @@ def test_a_mistyped_path_is_not_sent_to_the_hub(hub, tmp_path, name):
     (tmp_path / "models").mkdir()
     with pytest.raises(UsageError, match=r"no such file or folder.*qwen2\.5-0\.5b"):
         source.load(name)
-    assert not hub[1]
+    assert not hub.requests
 
 
 def test_the_token_stays_with_the_hub(hub, serve):
     storage, seen = serve({"/blob": LLAMA})
-    hub[0].update({CONFIG: "/cache", "/cache": f"{storage}/blob"})
+    hub.pages.update({CONFIG: "/cache", "/cache": f"{storage}/blob"})
     assert source.load("org/name") == parse("org/name", LLAMA)
-    assert (hub[1], seen) == ([(path, f"Bearer {TOKEN}") for path in (CONFIG, "/cache", SIDE)], [("/blob", None)])
+    assert hub.requests == [(path, f"Bearer {TOKEN}") for path in (CONFIG, "/cache", SIDE)]
+    assert seen == [("/blob", None)]
 
 
 def test_the_hub_is_asked_for_the_quantization_too(hub):
-    hub[0].update({CONFIG: LLAMA, SIDE: {"quantization": {"quant_algo": "NVFP4"}}})
+    hub.pages.update({CONFIG: LLAMA, SIDE: {"quantization": {"quant_algo": "NVFP4"}}})
     assert source.load("org/name").dtypes == ["bfloat16", "nvfp4"]
 
 
@@ -174,9 +183,9 @@ def cached(tmp_path):
 def test_the_saved_login(hub, with_library, tmp_path, saved, variables, sent):
     (tmp_path / "hf").mkdir()
     (tmp_path / "hf/token").write_bytes(saved)
-    hub[0][CONFIG] = LLAMA
+    hub.pages[CONFIG] = LLAMA
     assert with_library(**variables) == "4096"
-    assert hub[1] == [(CONFIG, sent), (SIDE, sent)]
+    assert hub.requests == [(CONFIG, sent), (SIDE, sent)]
 
 
 def test_offline_the_cache_answers(hub, with_library, cached):
@@ -185,13 +194,13 @@ def test_offline_the_cache_answers(hub, with_library, cached):
         assert with_library(name, HF_HUB_OFFLINE="1").endswith("HF_HUB_OFFLINE rules out the Hugging Face Hub")
     os.truncate(cached, source.LIMIT + 1)
     assert with_library(HF_HUB_OFFLINE="1") == "--model 'org/name': over 16 MiB, so it is no config.json"
-    assert not hub[1]
+    assert not hub.requests
 
 
 def test_the_cache_answers_only_when_the_hub_does_not(hub, with_library, cached):
-    hub[0][CONFIG] = LLAMA
+    hub.pages[CONFIG] = LLAMA
     assert with_library() == "4096"
-    hub[0].clear()
+    hub.pages.clear()
     assert with_library() == "2048"
 
 
@@ -204,15 +213,15 @@ def test_a_saved_token_is_in_no_message(with_library, tmp_path):
 
 
 def test_a_config_from_the_hub_has_the_size_limit(hub):
-    hub[0][CONFIG] = {"padding": " " * source.LIMIT}
+    hub.pages[CONFIG] = {"padding": " " * source.LIMIT}
     with pytest.raises(UsageError, match="over 16 MiB"):
         source.load("org/name")
 
 
 def test_a_run_fetches_once_and_records_no_token(hub, cli):
-    hub[0][CONFIG] = TINY
+    hub.pages[CONFIG] = TINY
     done = cli.run("--backend", "cpu", "--model", "org/name", "--tp", 2, "--case", "model/rank_*")
-    assert (done.status, [path for path, _ in hub[1]]) == (0, [CONFIG, SIDE])
+    assert (done.status, [path for path, _ in hub.requests]) == (0, [CONFIG, SIDE])
     assert [(each.model, each.verdict) for each in done.run.models] == [("org/name", "works")]
     assert done.run.answers[0] in done.stdout
     assert not [path for path in done.directory.rglob("*") if path.is_file() and TOKEN.encode() in path.read_bytes()]

@@ -85,9 +85,8 @@ def forward(
     if not shape.is_llama:
         stream += (at(0, "input_norm", "rms_norm", *stream, held["0.input_norm"], eps=shape.eps),)
     for number, mixer in enumerate(shape.mixers):
-        stream = layer(
-            partial(at, number), MIXERS[mixer], shape.share(world), world, of_layer(held, number), given, stream
-        )
+        run = partial(at, number)
+        stream = layer(run, MIXERS[mixer], shape.share(world), world, of_layer(held, number), given, stream)
     t = stream[-1]
     if shape.is_llama:
         t = at(None, "final_norm", "rms_norm", t, held["final_norm"], eps=shape.eps)

@@ -102,11 +102,15 @@ class Shape:
 
     @property
     def qkv(self) -> list[int]:
+        """The widths of a token's queries, keys and values."""
         return [count * self.head for count in (*self.heads, self.heads[1])]
 
     def tables(self, positions: int) -> tuple[Tensor, Tensor]:
-        half = (LATENT_ROTARY if self.mixer == "latent" else self.rotary or self.head) // 2
-        angle = torch.arange(positions).double()[:, None] * self.theta ** (-torch.arange(half).double() / half)
+        """Rope's cosines and sines."""
+        rotary = LATENT_ROTARY if self.mixer == "latent" else self.rotary or self.head
+        half = rotary // 2
+        frequencies = self.theta ** (-torch.arange(half).double() / half)
+        angle = torch.arange(positions).double()[:, None] * frequencies
         return angle.cos().to(self.dtype), angle.sin().to(self.dtype)
 
 
@@ -157,12 +161,15 @@ def schedule(draw: Draw, shape: Shape, sequences: list[Tensor]) -> Job:
     The tokens to decode are given, not sampled, so that both ways and the reference see the same ones.
     """
     lengths = torch.tensor([len(tokens) for tokens in sequences])
-    starts, width = lengths.cumsum(0) - lengths, math.ceil(int(lengths.max()) / BLOCK)
+    starts = lengths.cumsum(0) - lengths
+    beginning = torch.zeros_like(lengths)
+    width = math.ceil(int(lengths.max()) / BLOCK)
     # Block 0 stays unused, as engines keep it for padding.
     table = 1 + draw.permutation(len(lengths) * width).view(-1, width)
     state_slots = torch.tensor([slot for slot in range(len(lengths), -1, -1) if slot != SPARE_SLOT]).int()
 
     def places(first: Tensor, last: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The row, position and cache slot of each token from `first` up to `last` in its sequence."""
         owner = torch.arange(len(lengths)).repeat_interleave(last - first)
         position = torch.cat([torch.arange(a, b) for a, b in zip(first.tolist(), last.tolist(), strict=True)])
         slots = table[owner, position // BLOCK] * BLOCK + position % BLOCK
@@ -179,13 +186,13 @@ def schedule(draw: Draw, shape: Shape, sequences: list[Tensor]) -> Job:
             return Step(name, rows, inputs | {"block_table": table.int(), "seq_lens": last.int()})
         inputs |= {"cu_seqlens_q": totals((last - first).tolist()), "cu_seqlens_k": totals(last.tolist())}
         if first.any():
-            _, _, inputs["context"] = places(0 * first, last)
+            _, _, inputs["context"] = places(beginning, last)
         return Step(name, rows, inputs)
 
     prompts = lengths - DECODED
     steps = [
-        step("one-shot prefill", 0 * lengths, lengths),
-        step("prefill chunk 1", 0 * lengths, prompts // 2),
+        step("one-shot prefill", beginning, lengths),
+        step("prefill chunk 1", beginning, prompts // 2),
         step("prefill chunk 2", prompts // 2, prompts),
         *(step(f"decode step {turn + 1}", prompts + turn, prompts + turn + 1) for turn in range(DECODED)),
     ]

@@ -28,7 +28,7 @@ from conformance.harness.errors import DeviceFault
 from conformance.harness.launcher import together
 from conformance.models.answer import OP
 from conformance.models.decoder import programs
-from conformance.models.decoder.inputs import Job
+from conformance.models.decoder.inputs import Job, Weights
 from conformance.models.decoder.programs import Served
 from conformance.models.decoder.reference import logits_and_limit
 from conformance.models.decoder.replay import check_ops
@@ -39,17 +39,23 @@ from conformance.oracle.compare import check_form, check_same
 from conformance.oracle.draw import Draw
 from conformance.oracle.rules import Observations, Violation
 
+#: Tokens are sampled from so many of the largest logits.
 TOP_K = 8
 
 
+def way_of(step_number: int) -> int:
+    """0 for the one-shot prefill, and 1 for the chunks and decode steps after it."""
+    return min(step_number, 1)
+
+
 def gathered(job: Job, served: list[Served]) -> Tensor:
-    """`[rank, way, token, vocabulary]`, where the two ways are one-shot, and in chunks and decode steps."""
+    """The logits, as `[rank, way, token, vocabulary]`."""
     out = torch.empty(len(served), 2, len(job.steps[0].rows), job.shape.vocabulary, dtype=torch.float64)
     for rank, answer in enumerate(served):
         for number, (step, logits) in enumerate(zip(job.steps, answer.logits, strict=True)):
             shape = len(served) * len(step.rows), job.shape.vocabulary // len(served)
             check_form(logits, torch.empty(shape, dtype=job.shape.dtype, device="meta"))
-            out[rank, min(number, 1), step.rows] = torch.cat(logits.chunk(len(served)), 1).double()
+            out[rank, way_of(number), step.rows] = torch.cat(logits.chunk(len(served)), 1).double()
     return out
 
 
@@ -60,7 +66,7 @@ def largest(error: Tensor) -> float:
 def first_over(job: Job, error: Tensor, limit: float) -> str:
     """The first step in which `[rank, way, token, vocabulary]` is over the limit, or nothing."""
     for number, step in enumerate(job.steps):
-        if (size := largest(error[:, min(number, 1), step.rows])) > limit:
+        if (size := largest(error[:, way_of(number), step.rows])) > limit:
             return f"in {step.name}, by up to {size:.3g} where {limit:.3g} is allowed"
     return ""
 
@@ -78,6 +84,10 @@ def blaming(observed: Observations, op: str = "") -> Iterator[None]:
         observed.notes.setdefault(OP, op)
 
 
+def download(ranks: list[Device], handles: list[Handle]) -> list[Weights]:
+    return [rank.run(programs.download, handle) for rank, handle in zip(ranks, handles, strict=True)]
+
+
 def judge_decoder(ranks: list[Device], draw: Draw, job: Job, handles: list[Handle]) -> Tensor:
     """For ranks that hold their weights. Gives the logits of the chunks and decode steps."""
     observed, world = ranks[0].observed, len(ranks)
@@ -89,7 +99,7 @@ def judge_decoder(ranks: list[Device], draw: Draw, job: Job, handles: list[Handl
                 return [ranks[0].run(programs.serve, *each[0])]
             return together(ranks, programs.serve, each)
 
-    shares = [rank.run(programs.download, handle) for rank, handle in zip(ranks, handles, strict=True)]
+    shares = download(ranks, handles)
     stepwise = serve("stepwise")
     check_ops(observed, job, shares, stepwise)
     want, limit = logits_and_limit(job.shape, joined(job.shape, shares), job.sequences, draw)
@@ -100,7 +110,9 @@ def judge_decoder(ranks: list[Device], draw: Draw, job: Job, handles: list[Handl
     allowed = max(limit, 2 * largest(drift))
     got = gathered(job, serve("queued"))
     observed.notes["logits"] = f"within {largest(got - want):.3g} of the reference; rounding explains {limit:.3g}"
-    off, apart = first_over(job, got - want, allowed), first_over(job, got - got[:, :1], allowed)
+    one_shot = got[:, :1]
+    off = first_over(job, got - want, allowed)
+    apart = first_over(job, got - one_shot, allowed)
     if off or apart:
         how = "with no wait between ops, "
         check_ops(observed, job, shares, serve("kept"), how)
@@ -112,14 +124,15 @@ def judge_decoder(ranks: list[Device], draw: Draw, job: Job, handles: list[Handl
 
 def dummy_weights(ranks: list[Device], draw: Draw, job: Job) -> list[Handle]:
     """Load on the device. Weights that are constant, or differ between ranks, would leave nothing to judge."""
-    wanted, dtype, seed = parameters(job.shape, len(ranks)), job.shape.dtype, draw.seed()
+    wanted = parameters(job.shape, len(ranks))
+    dtype, seed = job.shape.dtype, draw.seed()
     handles = [rank.keep(programs.dummy_load, wanted, dtype, seed, number) for number, rank in enumerate(ranks)]
-    shares = [rank.run(programs.download, handle) for rank, handle in zip(ranks, handles, strict=True)]
+    shares = download(ranks, handles)
     for rank, share in zip(ranks, shares, strict=True):
-        for name, p in wanted.items():
-            sampler = sampler_for("uniform_", dtype, (p.middle - p.reach, p.middle + p.reach))
+        for name, parameter in wanted.items():
+            sampler = sampler_for("uniform_", dtype, parameter.limits)
             check_distribution(rank, sampler, share[name], "weights.dummy")
-            if p.axis is None:
+            if parameter.axis is None:
                 check_same(share[name], shares[0][name], "weights.replay", f"{name} on two ranks: ")
     if job.shape.mlp == "experts":
         return [ranks[0].keep(programs.upload, with_routers(draw, job.shape, shares[0]))]

@@ -23,7 +23,9 @@ Pace = Literal["stepwise", "queued", "kept"]
 #: What one op gave: its results, and then what it wrote in place.
 Results = tuple[Tensor, ...]
 #: The arguments of these ops end in their pool of states, the slots, the totals and `has_state`.
-RECURRENT, STATES = ("causal_conv", "delta_rule", "ssm_scan"), -4
+RECURRENT = "causal_conv", "delta_rule", "ssm_scan"
+#: The pool's place among those arguments.
+STATES = -4
 
 
 def compiled_layer(backend: Watched) -> Layer:
@@ -82,11 +84,12 @@ def replaying(backend: Watched, run_step: StepRunner, like: Weights) -> StepRunn
 def dummy_load(backend: Watched, wanted: dict[str, Parameter], dtype: torch.dtype, seed: int, rank: int) -> Weights:
     """A weight that is not split gets the same seed in every rank."""
     loaded = {}
-    for number, (name, p) in enumerate(wanted.items()):
+    for number, (name, parameter) in enumerate(wanted.items()):
         generator = backend.generator()
-        generator.manual_seed(seed + number + (0 if p.axis is None else rank * len(wanted)))
-        loaded[name] = backend.to_device(poison(p.shape, dtype))
-        backend.uniform_(loaded[name], p.middle - p.reach, p.middle + p.reach, generator=generator)
+        of_rank = 0 if parameter.axis is None else rank * len(wanted)
+        generator.manual_seed(seed + number + of_rank)
+        loaded[name] = backend.to_device(poison(parameter.shape, dtype))
+        backend.uniform_(loaded[name], *parameter.limits, generator=generator)
     return loaded
 
 
@@ -101,7 +104,8 @@ def download(backend: Watched, tensors: Weights) -> Weights:
 def results_of(op: str, args: tuple[Tensor, ...], out: Any) -> Results:
     """Pools are copied, since later steps write to them."""
     if op == "write_kv_cache":
-        return (torch.stack(args[2:4]),)
+        _, _, k_cache, v_cache, _ = args
+        return (torch.stack([k_cache, v_cache]),)
     if op in RECURRENT:
         return out, args[STATES].clone()
     return tuple(out) if isinstance(out, tuple | list) else (out,)

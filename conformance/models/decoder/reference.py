@@ -42,9 +42,22 @@ from conformance.oracle.rounding import coarse_roundoff
 #: In standard deviations of the token that is disturbed most. A normal error passes 6 once in 5 x 10^8.
 DEVIATIONS = 6.0
 #: How many roundings each op's MUST bound counts. A scan's limit is 8 roundoffs, which is 64 / 3 as a variance.
-ROUNDINGS = {"rms_norm": 6, "linear": 4, "rope": 3, "varlen_attention": 10, "swiglu": 5, "add": 1, "route": 9}
-ROUNDINGS |= {"causal_conv": 11, "delta_rule": 64, "ssm_scan": 64, "gated_rms_norm": 11}
-ROUNDINGS |= {"l2_norm": 6, "sigmoid": 4, "softplus": 4}
+ROUNDINGS = {
+    "rms_norm": 6,
+    "linear": 4,
+    "rope": 3,
+    "varlen_attention": 10,
+    "swiglu": 5,
+    "add": 1,
+    "route": 9,
+    "causal_conv": 11,
+    "delta_rule": 64,
+    "ssm_scan": 64,
+    "gated_rms_norm": 11,
+    "l2_norm": 6,
+    "sigmoid": 4,
+    "softplus": 4,
+}
 
 
 @dataclass
@@ -61,7 +74,8 @@ class Reference:
 
     @cached_property
     def rope(self) -> tuple[Tensor, ...]:
-        return torch.cat([torch.arange(length) for length in self.lengths]), *self.shape.tables(max(self.lengths))
+        positions = torch.cat([torch.arange(length) for length in self.lengths])
+        return positions, *self.shape.tables(max(self.lengths))
 
     def disturbed(self, op: str, out: Tensor) -> Tensor:
         if self.noise:
@@ -92,9 +106,11 @@ class Reference:
 
     def latent(self, w: Weights, t: Tensor) -> Tensor:
         heads, run = self.shape.heads[0], self.run
-        q, q_rope = run("linear", t, w["q_proj"]).unflatten(1, (heads, -1)).split([LATENT_HEAD, LATENT_ROTARY], 2)
+        queries = run("linear", t, w["q_proj"]).unflatten(1, (heads, -1))
+        q, q_rope = queries.split([LATENT_HEAD, LATENT_ROTARY], 2)
         latent, k_rope = run("linear", t, w["kv_a_proj"]).split([LATENT, LATENT_ROTARY], 1)
-        k, v = run("linear", self.normed(latent, w["kv_a_norm"]), w["kv_b_proj"]).unflatten(1, (heads, -1)).chunk(2, 2)
+        expanded = run("linear", self.normed(latent, w["kv_a_norm"]), w["kv_b_proj"])
+        k, v = expanded.unflatten(1, (heads, -1)).chunk(2, 2)
         q_rope, k_rope = (run("rope", part.clone(), *self.rope, interleaved=True) for part in (q_rope, k_rope[:, None]))
         q, k = torch.cat([q, q_rope], 2), torch.cat([k, k_rope.expand(-1, heads, -1)], 2)
         return run("varlen_attention", q, k, v, self.ends, self.ends, scale=LATENT_SCALE, causal=True)
@@ -105,18 +121,21 @@ class Reference:
         return torch.zeros(count, *state), torch.arange(count), self.ends, torch.zeros(count, dtype=torch.bool)
 
     def recurrence(self, w: Weights, t: Tensor) -> Tensor:
-        shape, run, heads = self.shape, self.run, RECURRENT_HEADS[self.shape.mixer]
+        shape, run = self.shape, self.run
+        heads = RECURRENT_HEADS[shape.mixer]
         x, z, gates = run("linear", t, w["in_proj"]).split(shape.recurrent_inputs, 1)
         x = run("causal_conv", x, w["conv"], *self.afresh(TAPS - 1, CONV_CHANNELS), bias=w["conv_bias"])
         q, k, v = x.split(CONVOLVED, 1)
-        q, k, v = q.unflatten(1, (KEY_HEADS, -1)), k.unflatten(1, (KEY_HEADS, -1)), v.unflatten(1, (heads, -1))
+        q, k = q.unflatten(1, (KEY_HEADS, -1)), k.unflatten(1, (KEY_HEADS, -1))
+        v = v.unflatten(1, (heads, -1))
         batch = self.afresh(heads, INNER // heads, STATE)
         if shape.mixer == "ssm":
-            t = run("ssm_scan", v, run("softplus", gates, w["rate"]), w["A"], k, q, *batch, D=w["D"]).flatten(1)
-            return run(
-                "gated_rms_norm", t, z, w["gated_norm"], eps=shape.eps, gate_first=True, group=INNER // KEY_HEADS
-            )
-        g, beta = run("softplus", gates[:, :heads], w["rate"]), run("sigmoid", gates[:, heads:])
+            dt = run("softplus", gates, w["rate"])
+            t = run("ssm_scan", v, dt, w["A"], k, q, *batch, D=w["D"]).flatten(1)
+            options = {"eps": shape.eps, "gate_first": True, "group": INNER // KEY_HEADS}
+            return run("gated_rms_norm", t, z, w["gated_norm"], **options)
+        g = run("softplus", gates[:, :heads], w["rate"])
+        beta = run("sigmoid", gates[:, heads:])
         t = run("delta_rule", run("l2_norm", q), run("l2_norm", k), v, g, beta, *batch, scale=STATE**-0.5)
         return run("gated_rms_norm", t, z.reshape(t.shape), w["gated_norm"], eps=shape.eps)
 
@@ -128,7 +147,8 @@ class Reference:
         if self.shape.mlp == "dense":
             return out
         weights, ids = route(self.run("linear", t, w["router"]), **self.shape.routing(w))
-        shares, routed = self.disturbed("route", weights.values()), torch.zeros_like(t)
+        shares = self.disturbed("route", weights.values())
+        routed = torch.zeros_like(t)
         for expert in ids.unique():
             tokens, turn = (ids == expert).nonzero().unbind(1)
             own = self.dense(t[tokens], w["w_in"][expert], w["w_out"][expert])
@@ -151,5 +171,6 @@ def logits(shape: Shape, weights: Weights, sequences: list[Tensor], noise: Draw 
 
 def logits_and_limit(shape: Shape, weights: Weights, sequences: list[Tensor], draw: Draw) -> tuple[Tensor, float]:
     want = logits(shape, weights, sequences)
-    spread = (logits(shape, weights, sequences, draw) - want).square().mean(1).max().sqrt()
+    change = logits(shape, weights, sequences, draw) - want
+    spread = change.square().mean(1).max().sqrt()
     return want, DEVIATIONS * float(spread)

@@ -43,22 +43,30 @@ class Parameter:
     axis: int | None = None  #: Along which the ranks split it.
     fused: Sequence[int] = ()  #: The sizes of its parts along that axis, where each part is split.
 
+    @property
+    def limits(self) -> tuple[float, float]:
+        return self.middle - self.reach, self.middle + self.reach
+
 
 def gain(width: int) -> Parameter:
     return Parameter((width,), 0.5, 1.0)
 
 
+def neutral(terms: int) -> float:
+    """The reach at which a sum of so many weighted terms keeps the size of one."""
+    return float((3 / terms) ** 0.5)
+
+
 def matrix(*shape: int) -> Parameter:
-    """One that keeps the size of its input."""
-    return Parameter(shape, (3 / shape[-1]) ** 0.5)
+    return Parameter(shape, neutral(shape[-1]))
 
 
 def of_attention(shape: Shape, world: int) -> dict[str, Parameter]:
     qkv = shape.share(world).qkv
     return {
-        "qkv_proj": Parameter((sum(qkv), shape.hidden), (3 / shape.hidden) ** 0.5, axis=0, fused=qkv),
+        "qkv_proj": Parameter((sum(qkv), shape.hidden), neutral(shape.hidden), axis=0, fused=qkv),
         # Attention averages its values, so this one is larger, to make attention count in the logits.
-        "o_proj": Parameter((shape.hidden, qkv[0]), 2 * (3 / shape.qkv[0]) ** 0.5, axis=1),
+        "o_proj": Parameter((shape.hidden, qkv[0]), 2 * neutral(shape.qkv[0]), axis=1),
     }
 
 
@@ -69,7 +77,7 @@ def of_latent(shape: Shape) -> dict[str, Parameter]:
         "kv_a_proj": matrix(LATENT + LATENT_ROTARY, shape.hidden),
         "kv_a_norm": gain(LATENT),
         "kv_b_proj": matrix(heads * 2 * LATENT_HEAD, LATENT),
-        "o_proj": Parameter((shape.hidden, heads * LATENT_HEAD), 2 * (3 / (heads * LATENT_HEAD)) ** 0.5),
+        "o_proj": Parameter((shape.hidden, heads * LATENT_HEAD), 2 * neutral(heads * LATENT_HEAD)),
     }
 
 
@@ -86,7 +94,8 @@ def of_recurrence(shape: Shape) -> dict[str, Parameter]:
 
 def of_layer(shape: Shape, world: int, mixer: str) -> dict[str, Parameter]:
     """Each is seeded by its place in this order."""
-    hidden, inner, qkv = shape.hidden, shape.intermediate // world, shape.share(world).qkv
+    hidden, inner = shape.hidden, shape.intermediate // world
+    qkv = shape.share(world).qkv
     layer = {"input_norm": gain(hidden)}
     if mixer == "attention":
         layer |= of_attention(shape, world)
@@ -96,8 +105,8 @@ def of_layer(shape: Shape, world: int, mixer: str) -> dict[str, Parameter]:
         layer |= of_recurrence(shape)
     layer |= {
         "post_attention_norm": gain(hidden),
-        "gate_up_proj": Parameter((2 * inner, hidden), (3 / hidden) ** 0.5, axis=0, fused=[inner, inner]),
-        "down_proj": Parameter((hidden, inner), (3 / shape.intermediate) ** 0.5, axis=1),
+        "gate_up_proj": Parameter((2 * inner, hidden), neutral(hidden), axis=0, fused=[inner, inner]),
+        "down_proj": Parameter((hidden, inner), neutral(shape.intermediate), axis=1),
     }
     if mixer == "attention" and shape.qkv_bias:
         layer["qkv_bias"] = Parameter((sum(qkv),), 0.5, axis=0, fused=qkv)
@@ -105,7 +114,7 @@ def of_layer(shape: Shape, world: int, mixer: str) -> dict[str, Parameter]:
         layer |= {"q_norm": gain(shape.head), "k_norm": gain(shape.head)}
     if shape.mlp == "experts":
         layer["w_in"] = matrix(EXPERTS, 2 * EXPERT_WIDTH, hidden)
-        layer["w_out"] = Parameter((EXPERTS, hidden, EXPERT_WIDTH), (3 * THINNING / EXPERT_WIDTH) ** 0.5)
+        layer["w_out"] = Parameter((EXPERTS, hidden, EXPERT_WIDTH), neutral(EXPERT_WIDTH // THINNING))
     return layer
 
 
@@ -116,7 +125,7 @@ def parameters(shape: Shape, world: int) -> dict[str, Parameter]:
     wanted = {"embedding": Parameter((shape.vocabulary, shape.hidden), 1.5)}
     for number, mixer in enumerate(shape.mixers):
         wanted |= {f"{number}.{name}": value for name, value in of_layer(shape, world, mixer).items()}
-    lm_head = Parameter((shape.vocabulary // world, shape.hidden), (3 / shape.hidden) ** 0.5, axis=0)
+    lm_head = Parameter((shape.vocabulary // world, shape.hidden), neutral(shape.hidden), axis=0)
     return wanted | {"final_norm": gain(shape.hidden), "lm_head": lm_head}
 
 
@@ -126,9 +135,11 @@ def with_routers(draw: Draw, shape: Shape, loaded: Weights) -> Weights:
     A router reads the first channels, one for each expert, which only the embedding writes. A token is positive in
     those of its experts, which share a group, and negative in the others. No norm changes a sign.
     """
-    weights, size = {name: t.clone() for name, t in loaded.items()}, EXPERTS // GROUPS
+    weights = {name: t.clone() for name, t in loaded.items()}
+    size = EXPERTS // GROUPS
     group = draw.integers([shape.vocabulary, 1], GROUPS)
-    chosen = group * size + draw.raw([shape.vocabulary, size], torch.int64).argsort(stable=True)[:, :TOP_K]
+    shuffled = draw.raw([shape.vocabulary, size], torch.int64).argsort(stable=True)
+    chosen = group * size + shuffled[:, :TOP_K]
     signs = torch.full((shape.vocabulary, EXPERTS), -1).scatter_(1, chosen, 1)
     weights["embedding"][:, :EXPERTS] = signs * draw.uniform(signs.shape, shape.dtype, 1, 2)
     is_term = (torch.arange(shape.hidden)[:, None] - torch.arange(EXPERT_WIDTH)) % THINNING == 0
