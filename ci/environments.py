@@ -41,13 +41,15 @@ def inspect(python: str) -> dict[str, Any]:
 def build(session: nox.Session, name: str, python: str, sites: Sequence[str], *installs: Sequence[str]) -> Path:
     """A virtual environment that also sees `sites`, made again only when its recipe changes. Gives its `bin`."""
     folder = HOME / name
-    recipe, stamp = json.dumps([str(ROOT), python, sites, installs]), folder / "recipe.json"
+    recipe = json.dumps([str(ROOT), python, sites, installs])
+    stamp = folder / "recipe.json"
     if not (stamp.exists() and (folder / "bin/python").exists() and stamp.read_text() == recipe):
         quiet = {"PYTHONDONTWRITEBYTECODE": "1"}
         session.run_install(sys.executable, "-m", "virtualenv", "-q", "--clear", "-p", python, folder, env=quiet)
         # Unlike --system-site-packages, this also reaches a torch that itself lives in a virtual environment.
+        additions = "".join(f"import site; site.addsitedir({site!a})\n" for site in sites)
         for packages in folder.glob("lib/python*/site-packages"):
-            (packages / "vendor.pth").write_text("".join(f"import site; site.addsitedir({s!a})\n" for s in sites))
+            (packages / "vendor.pth").write_text(additions)
         for words in filter(None, installs):
             session.run_install(folder / "bin/python", "-m", "pip", "install", *words, env=quiet, silent=True)
         stamp.write_text(recipe)
@@ -58,16 +60,22 @@ def own_stack(session: nox.Session, name: str = "torch", wheels: Sequence[str] =
     return inspect(str(build(session, name, sys.executable, [], wheels) / "python"))
 
 
+def first_with_torch(interpreters: Sequence[str]) -> dict[str, Any] | None:
+    paths = [path for name in interpreters if (path := shutil.which(name))]
+    for python in dict.fromkeys(paths):
+        stack = inspect(python)
+        if "torch" in stack["found"]:
+            return stack
+    return None
+
+
 def vendor_stack(session: nox.Session) -> dict[str, Any]:
     """The first interpreter that has torch: the one named, else the shell's, else nox's; failing all, our own."""
     if named := os.environ.get("CONFORMANCE_PYTHON"):
-        if not (python := shutil.which(named)) or "torch" not in (stack := inspect(python))["found"]:
-            session.error(f"CONFORMANCE_PYTHON={named} is not a Python interpreter that has torch")
-        return stack
-    for python in dict.fromkeys(filter(None, (shutil.which("python"), shutil.which("python3"), sys.executable))):
-        if "torch" in (stack := inspect(python))["found"]:
+        if stack := first_with_torch([named]):
             return stack
-    return own_stack(session)
+        session.error(f"CONFORMANCE_PYTHON={named} is not a Python interpreter that has torch")
+    return first_with_torch(["python", "python3", sys.executable]) or own_stack(session)
 
 
 def overlay(session: nox.Session, name: str, stack: dict[str, Any], *installs: Sequence[str]) -> Path:

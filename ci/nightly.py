@@ -93,7 +93,8 @@ def nights(state: Path) -> list[Path]:
 def prune(oldest_first: list[Path], keep: int) -> None:
     """Nights that never started a run are counted apart, so that they push out no results."""
     ran = [night for night in oldest_first if store.holds_run(night / "run")]
-    for night in ran[:-keep] + [night for night in oldest_first if night not in ran][:-keep]:
+    never_ran = [night for night in oldest_first if night not in ran]
+    for night in ran[:-keep] + never_ran[:-keep]:
         shutil.rmtree(night)
 
 
@@ -115,18 +116,18 @@ def readable(run: Path) -> bool:
 
 def examine(args: argparse.Namespace, night: Path) -> dict[str, Exit]:
     """The steps that count towards the night's status."""
-    steps, run, baseline = Steps(), night / "run", args.state / "baseline"
-    backends = [f"--backend={name}" for name in args.backend]
+    steps = Steps()
+    run, baseline = night / "run", args.state / "baseline"
     found = {}
     # A sick host still runs the suites: the failing cases are the evidence.
-    for name, option in zip(args.backend, backends, strict=True):
+    for name in args.backend:
         if not steps.stopped:
-            found[f"doctor {name}"] = steps.run("doctor", option, log=night / "doctor.log")
+            found[f"doctor {name}"] = steps.run("doctor", f"--backend={name}", log=night / "doctor.log")
     status = Exit.INCOMPLETE
     if not steps.stopped:
-        status = steps.run(
-            "run", *backends, "--all-modes", "--require", "--out", run, *args.rest, log=night / "run.log"
-        )
+        backends = [f"--backend={name}" for name in args.backend]
+        words: list[str | Path] = [*backends, "--all-modes", "--require", "--out", run, *args.rest]
+        status = steps.run("run", *words, log=night / "run.log")
     # Python too exits with 1 when it cannot start or crashes, so a step's verdict counts only if its files bear it out.
     if not readable(run):
         return found | {"run": Exit.USAGE if status == Exit.USAGE else Exit.INCOMPLETE}
@@ -158,6 +159,13 @@ def sign_off(args: argparse.Namespace, steps: Steps, night: Path) -> Exit:
     return status
 
 
+def write_matrix(state: Path) -> None:
+    """Of the baseline and all the nights that are kept."""
+    folders = [state / "baseline", *(night / "run" for night in nights(state))]
+    if runs := [run for run in folders if store.holds_run(run) and readable(run)]:
+        views.write_matrix(merge(runs), state / "matrix")
+
+
 def export(night: Path, matrix_folder: Path, out: Path) -> None:
     if (out / "summary.md").exists():
         # An earlier night's approval must not stand beside this one's summary.
@@ -187,10 +195,10 @@ def run_night(args: argparse.Namespace) -> Exit:
         night.mkdir(parents=True)
         point(args.state / "latest", night)
         found = examine(args, night)
-        prune([path for path in nights(args.state) if path != night] + [night], args.keep)
-        runs = [args.state / "baseline", *(path / "run" for path in nights(args.state))]
-        if runs := [run for run in runs if store.holds_run(run) and readable(run)]:
-            views.write_matrix(merge(runs), args.state / "matrix")
+        # Tonight counts as the newest even if the clock has been set back.
+        earlier = [path for path in nights(args.state) if path != night]
+        prune([*earlier, night], args.keep)
+        write_matrix(args.state)
         status = min(found.values(), key=list(WORDS).index)
         store.write(night / "summary.md", summary(night, status, found))
         if args.export:
@@ -199,24 +207,32 @@ def run_night(args: argparse.Namespace) -> Exit:
     return status
 
 
-def promote(args: argparse.Namespace) -> Exit:
-    source = args.night or args.state / "latest"
-    source = source if source.exists() else args.state / "nights" / source.name
+def find_night(state: Path, named: Path | None) -> Path:
+    """A night may be named by its folder, by its name alone or by its run. Any other run directory stays as it is."""
+    source = named or state / "latest"
+    if not source.exists():
+        source = state / "nights" / source.name
     if source.name == "run" and NIGHT.fullmatch(source.resolve().parent.name):
-        source = source.parent
+        return source.parent
+    return source
+
+
+def promote(args: argparse.Namespace) -> Exit:
+    source = find_night(args.state, args.night)
     is_night = (source / "run").is_dir()
     run = store.load(source / "run" if is_night else source)
     if missing := gaps(run):
         raise UsageError(line(f"{source} cannot be a baseline: {'; '.join(missing)}", 2000))
     signed = (source / "signoff").is_dir()
     verdict = bundle.verify(source / "signoff").exit_status() if signed else exit_status(run)
-    if verdict == Exit.FAILED and not args.force:
-        fault = "was rejected" if signed else "has failures"
-        raise UsageError(f"{source} {fault}: waive them, or promote with --force")
-    if verdict == Exit.INCOMPLETE and not args.force:
-        raise UsageError(f"the sign-off of {source} is incomplete: read it, then promote with --force")
-    if is_night and not signed and (args.state / "baseline").is_symlink() and not args.force:
-        raise UsageError(f"{source} has no sign-off, so it may be worse than the baseline: promote with --force")
+    if not args.force:
+        if verdict == Exit.FAILED:
+            fault = "was rejected" if signed else "has failures"
+            raise UsageError(f"{source} {fault}: waive them, or promote with --force")
+        if verdict == Exit.INCOMPLETE:
+            raise UsageError(f"the sign-off of {source} is incomplete: read it, then promote with --force")
+        if is_night and not signed and (args.state / "baseline").is_symlink():
+            raise UsageError(f"{source} has no sign-off, so it may be worse than the baseline: promote with --force")
     # A copy, so that it outlives the bounded history; earlier baselines stay beside it.
     target = args.state / "baselines" / stamp()
     store.save(run, target)
@@ -226,7 +242,8 @@ def promote(args: argparse.Namespace) -> Exit:
 
 
 def stamp() -> str:
-    return f"{datetime.now(timezone.utc):%Y-%m-%dT%H%M%S.%f}"[:-3] + "Z"
+    now = datetime.now(timezone.utc)
+    return f"{now:%Y-%m-%dT%H%M%S}.{now.microsecond // 1000:03}Z"
 
 
 def parser() -> Parser:

@@ -6,7 +6,6 @@ import os
 import signal
 import subprocess
 import sys
-import time
 import uuid
 from pathlib import Path
 
@@ -17,24 +16,17 @@ from conformance.commands.cluster import nodes
 from conformance.harness import supervisor
 from conformance.system.workers import PRIVATE_RAY
 from reports import store
+from tests.waiting import until
 
 pytestmark = pytest.mark.heavy("ray")
 RAY_CASE = "--backend", "sim", "--case", "acquire/engine/way=ray"
 
 
-def until(condition):
-    deadline = time.monotonic() + 300
-    while not (found := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.1)
-    return found
-
-
 @pytest.fixture
-def living(cli, tmp_path):
+def living(cli):
     """Lists the processes that descend from this test's commands, wherever they have been reparented."""
     mark = cli.env["DESCENDS_FROM_TEST"] = uuid.uuid4().hex
-    cli.env |= {"CONFORMANCE_STATE_DIR": str(tmp_path / "state"), "SPT_NOENV": "1"}
+    cli.env["SPT_NOENV"] = "1"  # Or setting a process's title would overwrite its environment.
 
     def processes(title=""):
         found = psutil.process_iter(["environ", "cmdline"])
@@ -114,11 +106,8 @@ def test_one_matrix_of_every_node_and_a_busy_one(cli, cluster):
         3: {"not-run"},
     }
     assert "did not grant the node's cards" in runs[3].cases[0].message
-    cells = [
-        cell
-        for column in json.loads((done.directory / "matrix.json").read_text())["columns"]
-        for cell in column["cells"]
-    ]
+    columns = json.loads((done.directory / "matrix.json").read_text())["columns"]
+    cells = [cell for column in columns for cell in column["cells"]]
     assert sum(sum(cell["counts"].values()) for cell in cells if cell) == 3 * (1 + 2 + 3)
     nothing = cli.run("--ray", address, "--backend", "hpu")
     assert (nothing.status, "no living node" in nothing.stdout) == (3, True)
@@ -136,7 +125,10 @@ def test_what_had_finished_is_kept_and_the_rest_is_not_run(cli, cluster, living,
         until(lambda: send("free 0") == "1.0")
         assert living(supervisor.__name__)
         assert living(nodes.__name__)
-        send("kill 1") if "lost" in ending else os.killpg(process.pid, signal.SIGINT)
+        if "lost" in ending:
+            send("kill 1")
+        else:
+            os.killpg(process.pid, signal.SIGINT)
         output = process.communicate(timeout=300)
     assert process.returncode == 3, output
     runs = node_runs(out)

@@ -7,9 +7,8 @@ import markers
 from backends.cpu import CpuBackend
 from backends.kernels import common
 from backends.spec import Traits
-from conformance.commands import selftest
-from conformance.commands.selftest import TOO_DEEP, Result
 from conformance.commands.selftest.examiner import lacked_memory
+from conformance.commands.selftest.score import TOO_DEEP, Result, status, summary
 from conformance.harness.errors import HostFault
 from conformance.harness.lease import need_host_memory
 from conformance.ops.declaration import declared
@@ -59,13 +58,13 @@ def test_a_specimen_that_was_not_tried_is_neither_caught_nor_missed():
 
     caught, missed = fault("first", caught_by="case"), fault("second")
     deep, large = fault("third", not_tried=TOO_DEEP), fault("fourth", not_tried="needs 9 GiB")
-    text = selftest.summary([caught, missed, deep, large])
+    text = summary([caught, missed, deep, large])
     assert " 1/2 " in text
     assert text.count("second") == 1
     assert f"NOT TRIED link third: {TOO_DEEP}" in text
-    assert selftest.status([caught, deep]) == Exit.OK
-    assert selftest.status([deep]) == selftest.status([caught, large]) == Exit.INCOMPLETE
-    assert selftest.status([missed, large]) == Exit.FAILED
+    assert status([caught, deep]) == Exit.OK
+    assert status([deep]) == status([caught, large]) == Exit.INCOMPLETE
+    assert status([missed, large]) == Exit.FAILED
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -5,7 +5,6 @@ import json
 import os
 import subprocess
 import sys
-import time
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -17,6 +16,7 @@ from ci import nightly
 from conformance.cli import main
 from reports import store
 from tests.reports.records import DENSE, WRONG, change, make_run, saved
+from tests.waiting import is_alive, until
 
 SCRIPT = Path(nightly.__file__)
 SMOKE = ("--", "--area", "swiglu", "--depth", "smoke")
@@ -31,6 +31,11 @@ def start(folder, driver, *options, backend="Simulated"):
 
 def night(*args, **kwargs):
     return start(*args, **kwargs).wait()
+
+
+def until_hung(folder, process):
+    until(lambda: (folder / "hung").exists() or process.poll() is not None)
+    assert process.poll() is None
 
 
 def promote(folder, *words):
@@ -90,9 +95,7 @@ def test_a_lab_approves_rejects_and_waives_an_upgrade(tmp_path):
 def test_a_night_that_is_stopped_keeps_its_results_and_frees_the_host(tmp_path):
     process = start(tmp_path, "hung", *SMOKE)
     try:
-        while not (tmp_path / "hung").exists():
-            assert process.poll() is None
-            time.sleep(0.05)
+        until_hung(tmp_path, process)
         assert night(tmp_path, "1.0", "--wait", "0", *SMOKE) == 3
         assert len(list((tmp_path / "lab/nights").iterdir())) == 1
     finally:
@@ -148,24 +151,12 @@ def test_an_export_never_replaces_a_night(tmp_path, folder):
 def test_a_night_that_is_killed_leaves_no_run_on_the_cards(tmp_path):
     process = start(tmp_path, "hung", *SMOKE, backend="Host")
     try:
-        while not (tmp_path / "hung").exists():
-            assert process.poll() is None
-            time.sleep(0.05)
+        until_hung(tmp_path, process)
         descendants = psutil.Process(process.pid).children(recursive=True)
     finally:
         process.kill()
     process.wait()
-    deadline = time.monotonic() + 60
-    while living := [each for each in descendants if is_alive(each)]:
-        assert time.monotonic() < deadline, living
-        time.sleep(0.05)
-
-
-def is_alive(process):
-    try:
-        return process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
+    until(lambda: not any(map(is_alive, descendants)), seconds=60)
 
 
 def in_process(folder, monkeypatch, script):

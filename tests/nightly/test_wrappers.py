@@ -20,6 +20,11 @@ def parsed(words):
     return nightly.parser().parse_args(words[script + 1 :])
 
 
+def pod_of(backend):
+    job = yaml.safe_load((CI / f"kubernetes/{backend}.yaml").read_text())
+    return job["spec"]["jobTemplate"]["spec"]["template"]["spec"]
+
+
 def complaints(*command):
     done = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=False)
     return done.returncode, done.stdout + done.stderr
@@ -27,8 +32,7 @@ def complaints(*command):
 
 @pytest.mark.parametrize("backend", RESOURCES)
 def test_a_cronjob_asks_for_its_vendors_cards_and_keeps_state_and_lock_on_the_host(backend):
-    job = yaml.safe_load((CI / f"kubernetes/{backend}.yaml").read_text())
-    pod = job["spec"]["jobTemplate"]["spec"]["template"]["spec"]
+    pod = pod_of(backend)
     (container,) = pod["containers"]
     args = parsed(container["args"])
     on_host = {volume["name"] for volume in pod["volumes"] if "hostPath" in volume}
@@ -40,8 +44,7 @@ def test_a_cronjob_asks_for_its_vendors_cards_and_keeps_state_and_lock_on_the_ho
 
 def test_the_gaudi_cronjob_follows_the_advice_that_doctor_gives():
     advice = re.findall(r"`(\w+: \w+)`", finding("hpu-acquire-failed").next_step)
-    job = yaml.safe_load((CI / "kubernetes/hpu.yaml").read_text())
-    pod = job["spec"]["jobTemplate"]["spec"]["template"]["spec"]
+    pod = pod_of("hpu")
     assert {name: pod.get(name) for name in ("runtimeClassName", "hostIPC")} == yaml.safe_load("\n".join(advice))
 
 

@@ -21,6 +21,14 @@ from reports.text import line, plural
 CONNECT_SECONDS = 10.0
 
 
+def check_reachable(address: str) -> None:
+    """Ray would try a dead address for minutes, and takes `local` as a call to start a cluster."""
+    url = urlsplit(address if "://" in address else f"//{address}")
+    if url.scheme not in ("", "ray") or not url.hostname or not url.port:
+        raise ValueError("an address is HOST:PORT, ray://HOST:PORT or auto")
+    socket.create_connection((url.hostname, url.port), CONNECT_SECONDS).close()
+
+
 def connect(address: str) -> Any:
     try:
         import ray
@@ -28,11 +36,7 @@ def connect(address: str) -> Any:
         raise UsageError("--ray needs Ray: install this project's `ray` extra, at the cluster's version") from None
     try:
         if address != "auto":
-            # Ray would try a dead address for minutes, and takes `local` as a call to start a cluster.
-            url = urlsplit(address if "://" in address else f"//{address}")
-            if url.scheme not in ("", "ray") or not url.hostname or not url.port:
-                raise ValueError("an address is HOST:PORT, ray://HOST:PORT or auto")
-            socket.create_connection((url.hostname, url.port), CONNECT_SECONDS).close()
+            check_reachable(address)
         # Ray puts the working directory first on every node's path, where the user's files could shadow ours.
         with contextlib.ExitStack() as stack:
             stack.callback(os.chdir, os.getcwd())
@@ -56,14 +60,26 @@ def launch(ray: Any, node: Node, extra: list[str]) -> Any:
     return node.actor.start.remote([*node.options.words(), "--", *extra])
 
 
+def give_up_on_unstarted(ray: Any, pending: dict[Any, Node], wait: float) -> None:
+    for answer, node in list(pending.items()):
+        if node.started:
+            continue
+        has_just_started, _ = ray.wait([answer], timeout=0)
+        if not has_just_started:
+            del pending[answer]
+            ray.kill(node.actor)
+            node.conclude(f"Ray did not grant the node's cards within {wait:g} s: free them, or raise --ray-wait")
+
+
 def follow(ray: Any, pending: dict[Any, Node], wait: float) -> None:
     """Copy each node's journal as it grows, so that a node that dies loses only its last moments."""
     deadline = time.monotonic() + wait
     while pending:
-        for answer in ray.wait(list(pending), timeout=POLL_SECONDS)[0]:
+        answers, _ = ray.wait(list(pending), timeout=POLL_SECONDS)
+        for answer in answers:
             node = pending.pop(answer)
             try:
-                news, ending = ray.get(answer) or (b"", None)
+                news, ending = ray.get(answer) or (b"", None)  # `start` gives nothing.
             except ray.exceptions.RayError as error:
                 news, ending = b"", f"the node was lost: {error}"
             node.started = True
@@ -73,10 +89,8 @@ def follow(ray: Any, pending: dict[Any, Node], wait: float) -> None:
             else:
                 ray.kill(node.actor)
                 node.conclude(ending)
-        for answer, node in list(pending.items()):
-            if not node.started and time.monotonic() > deadline and not ray.wait([answer], timeout=0)[0]:
-                ray.kill(pending.pop(answer).actor)
-                node.conclude(f"Ray did not grant the node's cards within {wait:g} s: free them, or raise --ray-wait")
+        if time.monotonic() > deadline:
+            give_up_on_unstarted(ray, pending, wait)
 
 
 def run(address: str, wait: float, options: Options, extra: list[str]) -> Exit:
@@ -84,9 +98,12 @@ def run(address: str, wait: float, options: Options, extra: list[str]) -> Exit:
         raise UsageError("--ray does not run the power area: a budget is for one host, so run it on each by itself")
     refuse_used(options.out)
     out = options.out or Path("results", time.strftime(f"%Y%m%d-%H%M%S-ray-{uuid.uuid4().hex[:8]}"))
-    ray, nodes, ending = connect(address), [], "the run was interrupted"
+    ray = connect(address)
+    nodes: list[Node] = []
+    ending = "the run was interrupted"
     try:
-        if not (nodes := find_nodes(ray.nodes(), options, out)):
+        nodes = find_nodes(ray.nodes(), options, out)
+        if not nodes:
             kinds = f"for {', '.join(options.backend)}" if options.backend else f"({', '.join(BACKENDS)})"
             print(line(f"Incomplete: no living node of the cluster has cards {kinds}", 1000))
             return Exit.INCOMPLETE

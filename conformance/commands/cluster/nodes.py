@@ -24,6 +24,7 @@ import subprocess
 import tempfile
 import uuid
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -41,6 +42,11 @@ from reports.text import line
 #: Ray's name for each kind of card, and the backends that serve it, the usual one first. SIM is a custom resource.
 BACKENDS = {"GPU": ("cuda", "rocm"), "HPU": ("hpu",), "NPU": ("npu",), "SIM": ("sim",)}
 POLL_SECONDS = 0.5
+
+
+def vendor_of(backend: str) -> str:
+    """`hpu` for `hpu-lazy`."""
+    return backend.partition("-")[0]
 
 
 @dataclass
@@ -79,6 +85,14 @@ class Node:
         ]
         return Run(id=uuid.uuid4().hex, started=store.now(), settings=options.settings(), stack=Stack(), cases=rows)
 
+    def lost_cards(self, stack: Stack) -> Iterator[str]:
+        """A line for each backend that sees some of the cards that Ray counts, but not all."""
+        for kind, count in self.cards.items():
+            for backend, info in stack.backends.items():
+                name, _ = split_mode(backend)
+                if vendor_of(name) in BACKENDS[kind] and 0 < len(info.cards) < count:
+                    yield f"{self.name}: Ray counts {count} {kind}, and {backend} sees {len(info.cards)}"
+
     def conclude(self, cause: str) -> None:
         """Write the node's run directory. `cause` is for the cases that have no result."""
         self.journal_file.close()
@@ -86,10 +100,7 @@ class Node:
         if run is None or not (run.cases or run.finished):
             run = self.blank()
         run.stack.host = self.name
-        for kind, count in self.cards.items():
-            for backend, info in run.stack.backends.items():
-                if split_mode(backend)[0].partition("-")[0] in BACKENDS[kind] and 0 < len(info.cards) < count:
-                    run.problems.append(f"{self.name}: Ray counts {count} {kind}, and {backend} sees {len(info.cards)}")
+        run.problems += self.lost_cards(run.stack)
         if run.finished is None:
             run.problems.append(line(f"{self.name}: {cause}", 1000))
             for case in run.cases:
@@ -109,18 +120,27 @@ def suited(kind: str, resources: dict[str, float]) -> tuple[str, ...]:
     return ("rocm",) if any(":AMD" in name for name in models) else ("cuda",)
 
 
+def backends_for(cards: dict[str, int], resources: dict[str, float], named: list[str]) -> list[str]:
+    """Those named, less any that is for other cards; or else the usual one for each kind of card."""
+    choices = [suited(kind, resources) for kind in cards]
+    if not named:
+        return [names[0] for names in choices]
+    known = {name for names in BACKENDS.values() for name in names}
+    for_other_cards = known.difference(*choices)
+    return [name for name in named if vendor_of(name) not in for_other_cards]
+
+
 def find_nodes(listed: list[dict[str, Any]], options: Options, out: Path) -> list[Node]:
     """Each living node that has cards, with the backends for them. A backend that Ray has no name for runs on all."""
     alive = [node for node in listed if node["Alive"]]
     alive.sort(key=lambda node: (node["NodeManagerHostname"], node["NodeID"]))
+    # A host's name becomes that of a folder.
     hosts = [re.sub(r"^\W|[^\w.-]", "_", node["NodeManagerHostname"]) for node in alive]
-    counts, nodes = Counter(hosts), []
+    counts = Counter(hosts)
+    nodes = []
     for node, host in zip(alive, hosts, strict=True):
         cards = {kind: int(count) for kind, count in node["Resources"].items() if kind in BACKENDS and count >= 1}
-        choices = [suited(kind, node["Resources"]) for kind in cards]
-        served = [names[0] for names in choices]
-        others = {name for names in BACKENDS.values() for name in names}.difference(*choices)
-        backends = [name for name in options.backend or served if name.partition("-")[0] not in others]
+        backends = backends_for(cards, node["Resources"], options.backend)
         if cards and backends:
             name = host if counts[host] == 1 else f"{host}-{node['NodeID'][:8]}"
             # Ray counts cards there, so finding none must not pass as a skip.
@@ -133,24 +153,31 @@ class Runner:
     """The actor on one node. It holds the node's cards in Ray's books while the one-host run uses them."""
 
     def start(self, words: list[str]) -> None:
-        self.folder, self.sent = Path(tempfile.mkdtemp(prefix="conformance-node-")), 0
+        self.folder = Path(tempfile.mkdtemp(prefix="conformance-node-"))
+        self.sent = 0  # The bytes of the journal that the head has.
         command = python_command(__name__, "run", "--out", str(self.folder / "run"), *words)
         env = os.environ | {DIE_WITH_PARENT: "1"}
         with (self.folder / "output").open("wb") as log:
             self.process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=env)
+
+    def new_lines(self) -> bytes:
+        """The whole lines that the journal has gained."""
+        try:
+            with (self.folder / "run" / journal.JOURNAL).open("rb") as file:
+                file.seek(self.sent)
+                unread = file.read()
+        except FileNotFoundError:
+            return b""
+        news = unread[: unread.rfind(b"\n") + 1]
+        self.sent += len(news)
+        return news
 
     def poll(self) -> tuple[bytes, str | None]:
         """What the journal has gained and, once the run has ended, its last words."""
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.process.wait(POLL_SECONDS)
         if self.process.returncode is None:
-            with contextlib.suppress(FileNotFoundError), (self.folder / "run" / journal.JOURNAL).open("rb") as file:
-                file.seek(self.sent)
-                unread = file.read()
-                news = unread[: unread.rfind(b"\n") + 1]  # Whole lines only.
-                self.sent += len(news)
-                return news, None
-            return b"", None
+            return self.new_lines(), None
         news = b""
         with contextlib.suppress(UsageError):
             news = msgspec.json.encode(journal.Line(run=store.load(self.folder / "run"))) + b"\n"

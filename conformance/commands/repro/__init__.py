@@ -12,7 +12,7 @@ from conformance.cli import Parser
 from conformance.harness.options import Options, declare
 from reports import store, text
 from reports.outcome import Exit, UsageError, users_paths
-from reports.record import FAILURES
+from reports.record import FAILURES, Case
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -22,25 +22,37 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", type=Path, metavar="DIR", help="a new or empty folder (default: under RUN_DIR/repro/)")
 
 
+def failing_row(run: Path, case_id: str, backend: str | None) -> Case:
+    rows = [row for row in store.load(run).cases if row.id == case_id and backend in (None, row.backend)]
+    if not rows:
+        raise UsageError(f"{run} has no case {case_id!r} on {backend or 'any backend'}")
+    for row in rows:
+        if row.status in FAILURES or row.status == "degraded":
+            return row
+    raise UsageError(f"{case_id} is {rows[0].status} in {run}, so there is nothing to reproduce")
+
+
+def options_of(case: Case) -> Options:
+    """The command that repeats a case has all that made it: backend, card, seed, depth and model."""
+    from conformance.models import source
+
+    parser = Parser(prog="the case's repeat command")
+    declare(parser.add_argument)
+    words = shlex.split(case.repeat)[2:]  # After `conformance run`.
+    options = Options.parse(parser.parse_args(words))
+    return replace(options, targets=source.load_all(options.model, options.tp, options.expert_parallel))
+
+
 def main(args: argparse.Namespace) -> Exit:
     from conformance.harness.context import refuse_used
     from conformance.harness.runtime import HOST_ENVIRONMENT
     from conformance.harness.supervisor import Supervisor
-    from conformance.models import source
 
-    rows = [c for c in store.load(args.run).cases if c.id == args.case and args.backend in (None, c.backend)]
-    if not rows:
-        raise UsageError(f"{args.run} has no case {args.case!r} on {args.backend or 'any backend'}")
-    case = next((c for c in rows if c.status in FAILURES or c.status == "degraded"), None)
-    if case is None:
-        raise UsageError(f"{args.case} is {rows[0].status} in {args.run}, so there is nothing to reproduce")
-    out = args.out or args.run / "repro" / re.sub(r"[^\w=.]+", "-", f"{case.backend}-{case.id}")[:200]
+    case = failing_row(args.run, args.case, args.backend)
+    name = re.sub(r"[^\w=.]+", "-", f"{case.backend}-{case.id}")[:200]
+    out = args.out or args.run / "repro" / name
     refuse_used(out)
-    # The command that repeats the case has all that made it: backend, card, seed, depth and model.
-    parser = Parser(prog="the case's repeat command")
-    declare(parser.add_argument)
-    options = Options.parse(parser.parse_args(shlex.split(case.repeat)[2:]))
-    options = replace(options, targets=source.load_all(options.model, options.tp, options.expert_parallel))
+    options = options_of(case)
     ambient = dict(os.environ)
     with closing(Supervisor()) as supervisor, users_paths():
         os.environ.update(HOST_ENVIRONMENT)

@@ -21,15 +21,13 @@ import argparse
 import multiprocessing
 import os
 import tempfile
-from collections import defaultdict
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor, as_completed
-from dataclasses import dataclass, field
+from concurrent.futures import Future, ProcessPoolExecutor, as_completed
 from fnmatch import fnmatchcase
 from functools import cache
 from pathlib import Path
-from typing import Any
 
+from conformance.commands.selftest.score import Result, status, summary
 from conformance.harness.options import whole_number
 from reports.outcome import Exit, UsageError
 from reports.record import DEFAULT_AREAS, Depth
@@ -38,7 +36,8 @@ from reports.record import DEFAULT_AREAS, Depth
 AREAS = tuple(area for area in DEFAULT_AREAS if area != "engine")
 #: For each fault, the case that caught it. Trying that first only saves time: it has to catch the fault again.
 CATCHES = Path(__file__).with_name("catches.tsv")
-TOO_DEEP = "it needs --depth full"
+MOST_WORKERS = 8
+DOTS_IN_A_LINE = 100
 
 
 @cache
@@ -46,65 +45,13 @@ def earlier_catches() -> dict[str, str]:
     return dict(line.split("\t") for line in CATCHES.read_text().splitlines())
 
 
-@dataclass
-class Result:
-    name: str
-    area: str
-    kind: str
-    is_fault: bool
-    report: str
-    not_tried: str = ""  #: Why the case that would catch it did not run. It is then neither caught nor missed.
-    cases: int = 0
-    seconds: float = 0.0
-    caught_by: str = ""
-    in_bfloat16: bool = False
-    #: For a variant, each false alarm. For a fault, each case that ended otherwise than the fault deserves.
-    remarks: list[str] = field(default_factory=list)
+def remember(results: list[Result]) -> None:
+    """Bring the catches up to date, less those of specimens that are gone."""
+    from conformance.faults import specimens
 
-    @property
-    def title(self) -> str:
-        return f"{self.report} {self.name}".lstrip()
-
-    @property
-    def right(self) -> bool:
-        return bool(self.caught_by) if self.is_fault else self.cases > 0 and not self.remarks
-
-
-def table(title: str, results: list[Result], key: Callable[[Result], str]) -> list[str]:
-    groups = defaultdict(list)
-    for result in results:
-        groups[key(result)].append(result)
-    lines = [f"{title:<13}{'faults caught':>15}{'in bfloat16':>13}{'variants accepted':>19}"]
-    for name, group in [*sorted(groups.items()), ("all", results)]:
-        faults, variants = ([r for r in group if r.is_fault == wanted] for wanted in (True, False))
-        caught, accepted = (f"{sum(r.right for r in rs)}/{len(rs)}" if rs else "-" for rs in (faults, variants))
-        lines.append(f"{name:<13}{caught:>15}{sum(r.in_bfloat16 for r in faults) if faults else '-':>13}{accepted:>19}")
-    return [*lines, ""]
-
-
-def summary(everything: list[Result]) -> str:
-    results = [result for result in everything if not result.not_tried]
-    own = [result for result in results if not result.report]
-    reported = sorted((result for result in results if result.report), key=lambda result: result.report)
-    lines = [*table("area", own, lambda r: r.area), *table("kind", own, lambda r: r.kind)] if own else []
-    if reported:
-        lines += table("public bugs", reported, lambda r: r.area)
-        lines += [f"caught {result.title}" for result in reported if result.right]
-    for result in (result for result in results if not result.right):
-        lines.append(f"{'MISSED' if result.is_fault else 'FALSE ALARM'} {result.title}, after {result.cases} cases")
-        lines += [f"    {remark}" for remark in result.remarks[:3]]
-    if untried := [result for result in everything if result.not_tried]:
-        lines += [f"NOT TRIED {result.title}: {result.not_tried}" for result in untried]
-        lines.append(f"{len(untried)} of {len(everything)} specimens were not tried, and are in no count above")
-    return "\n".join(lines).rstrip()
-
-
-def status(results: list[Result]) -> Exit:
-    if not all(result.right or result.not_tried for result in results):
-        return Exit.FAILED
-    # Leaving out the deep ones is what the default asks for. A lack of memory is not.
-    asked_for = [result for result in results if result.not_tried != TOO_DEEP]
-    return Exit.OK if asked_for and all(result.right for result in asked_for) else Exit.INCOMPLETE
+    catches = earlier_catches() | {result.name: result.caught_by for result in results if result.caught_by}
+    names = sorted(catches.keys() & specimens().keys())
+    CATCHES.write_text("".join(f"{name}\t{catches[name]}\n" for name in names))
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -132,41 +79,41 @@ def main(args: argparse.Namespace) -> Exit:
     with tempfile.TemporaryDirectory() as leases:
         # Simulated cards of its own, so that it neither waits for a run nor disturbs one.
         os.environ.update(HOST_ENVIRONMENT, CONFORMANCE_LEASE_DIR=leases, CONFORMANCE_SIM="cards=2")
-        supervisor, workers = Supervisor([*PRELOADED, "conformance.faults:specimens"]), min(cores(), 8)
-        pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), die_with_parent)
-        settings = supervisor.scratch, args.seed, args.depth
+        supervisor = Supervisor([*PRELOADED, "conformance.faults:specimens"])
+        pool = ProcessPoolExecutor(min(cores(), MOST_WORKERS), multiprocessing.get_context("spawn"), die_with_parent)
         try:
-            return examine_all(args, lambda specimen: pool.submit(work, *settings, specimen))
+            return examine_all(args, lambda name: pool.submit(work, supervisor.scratch, args.seed, args.depth, name))
         finally:
             supervisor.close()
             pool.shutdown(cancel_futures=True)
 
 
-def examine_all(args: argparse.Namespace, submit: Any) -> Exit:
+def choose(areas: list[str] | None, patterns: list[str] | None) -> list[str]:
+    """The names of the specimens to try, in order."""
     from conformance.faults import specimens
 
-    chosen = [
-        specimen
-        for specimen in specimens().values()
-        if specimen.area in (args.area or AREAS) and any(fnmatchcase(specimen.name, p) for p in args.only or "*")
-    ]
+    chosen = [specimen for specimen in specimens().values() if specimen.area in (areas or AREAS)]
+    if patterns:
+        chosen = [specimen for specimen in chosen if any(fnmatchcase(specimen.name, pattern) for pattern in patterns)]
     if not chosen:
         raise UsageError("no specimen matches --area and --only")
-    print(f"trying {len(chosen)} specimens", flush=True)
     # Variants run all their cases, so they go first and the faults fill the gaps.
     chosen.sort(key=lambda specimen: specimen.is_fault)
-    jobs = [submit(specimen.name) for specimen in chosen]
+    return [specimen.name for specimen in chosen]
+
+
+def examine_all(args: argparse.Namespace, submit: Callable[[str], Future[Result]]) -> Exit:
+    names = choose(args.area, args.only)
+    print(f"trying {len(names)} specimens", flush=True)
     results = []
-    for job in as_completed(jobs):
-        results.append(result := job.result())
+    for job in as_completed([submit(name) for name in names]):
+        result = job.result()
+        results.append(result)
         if args.verbose:
             print(f"{result.seconds:5.1f} s {result.cases:5} cases  {result.name}  {result.caught_by}", flush=True)
         elif not result.not_tried:
-            print("." if result.right else "F", end="" if len(results) % 100 else "\n", flush=True)
+            print("." if result.right else "F", end="" if len(results) % DOTS_IN_A_LINE else "\n", flush=True)
     print(f"\n\n{summary(results)}")
     if args.remember:
-        catches = earlier_catches() | {result.name: result.caught_by for result in results if result.caught_by}
-        CATCHES.write_text(
-            "".join(f"{name}\t{catches[name]}\n" for name in sorted(catches.keys() & specimens().keys()))
-        )
+        remember(results)
     return status(results)

@@ -11,7 +11,8 @@ from pathlib import Path
 import torch
 
 from backends.base import METHODS
-from conformance.commands.selftest import AREAS, TOO_DEEP, Result, earlier_catches
+from conformance.commands.selftest import AREAS, earlier_catches
+from conformance.commands.selftest.score import TOO_DEEP, Result
 from conformance.faults import Specimen, specimens
 from conformance.harness.case_run import CaseRun, assignments
 from conformance.harness.catalogue import CaseSpec, catalogue
@@ -65,13 +66,16 @@ class Examiner:
 
     def relevant(self, specimen: Specimen) -> Iterator[str]:
         """Its last catch, and the cases of its methods. A fault that those miss also meets the rest of its area."""
-        if earlier_catches().get(specimen.name) in self.specs:
-            yield earlier_catches()[specimen.name]
+        last_catch = earlier_catches().get(specimen.name, "")
+        if last_catch in self.specs:
+            yield last_catch
         is_deep = specimen.depth == "full"
-        specs = [s for s in self.specs.values() if (s.depth == "full") == is_deep and s.runs_in(specimen.mode)]
-        own = [spec for spec in specs if not spec.methods.isdisjoint(specimen.replacements)]
+        at_its_depth = [spec for spec in self.specs.values() if (spec.depth == "full") == is_deep]
+        specs = [spec for spec in at_its_depth if spec.runs_in(specimen.mode)]
+        methods = specimen.replacements.keys()
+        own = [spec for spec in specs if not methods.isdisjoint(spec.methods)]
         if not is_deep:
-            own += [s for s in specs if self.decoder_methods.get(s.id, set()) & specimen.replacements.keys()]
+            own += [spec for spec in specs if not methods.isdisjoint(self.decoder_methods.get(spec.id, ()))]
         yield from likeliest_first(own, specimen.area)
         if not is_deep and (specimen.is_fault or not own):
             yield from likeliest_first([spec for spec in specs if spec.area == specimen.area], specimen.area)
@@ -82,7 +86,9 @@ class Examiner:
         if specimen.depth == "full" and self.options.depth != "full":
             result.not_tried = TOO_DEEP
             return result
-        installation, plain = self.planted(specimen), with_mode(specimen.base, specimen.mode)
+        installation = self.planted(specimen)
+        plain = with_mode(specimen.base, specimen.mode)
+        last_catch = earlier_catches().get(name)
         acceptable = {"passed", "unsupported"}
         if specimen.deserves == "passed-or-degraded":
             acceptable.add("degraded")
@@ -94,13 +100,15 @@ class Examiner:
             case = self.attempt(case_id, installation)
             # What the plain backend does not pass either says nothing of the specimen.
             if catches(specimen, case) and self.passes(plain, case_id):
-                result.caught_by, result.in_bfloat16, result.not_tried = case_id, in_bfloat16(self.specs[case_id]), ""
+                result.caught_by = case_id
+                result.in_bfloat16 = in_bfloat16(self.specs[case_id])
+                result.not_tried = ""
                 break
             if lacked_memory(case):
                 # Where the case that caught it last has run, a larger one that could not is no excuse.
-                if specimen.is_fault and earlier_catches().get(name, case_id) == case_id:
+                if specimen.is_fault and last_catch in (None, case_id):
                     result.not_tried = result.not_tried or f"{case_id} {case.message}"
-                    if name in earlier_catches() and specimen.depth == "full":
+                    if last_catch and specimen.depth == "full":
                         break  # The other deep cases would take minutes.
             elif case.status not in acceptable and self.passes(plain, case_id):
                 result.remarks.append(f"{case.status} {case_id}: {case.message[:300]}")
@@ -134,4 +142,6 @@ def catches(specimen: Specimen, case: Case) -> bool:
         return case.status in ("error", "crashed") and "Planted" in case.message + case.stderr
     if "the device raised" in case.message:
         return False
-    return case.status in {"failed": ("failed",), "degraded": ("degraded", "failed")}.get(specimen.deserves, ())
+    if specimen.deserves == "degraded":
+        return case.status in ("degraded", "failed")
+    return specimen.deserves == "failed" and case.status == "failed"
