@@ -87,7 +87,7 @@ class Needs:
             return f"needs {self.devices} cards and this run has {cards}: widen --devices, or use a larger machine"
         for name in self.dtypes:
             if name not in traits.dtypes:
-                return f"{traits.name} {lacks_dtype(name)}"
+                return f"{traits.name} has no {name}: serve in another dtype"
         for name in self.capabilities:
             if name not in traits.capabilities:
                 return f"needs {name!r}, but on {traits.name} {CAPABILITIES[name]}"
@@ -104,10 +104,6 @@ class Needs:
 def renamed(case_id: str, dtype: str, other: str) -> str:
     """The id of the same case in another dtype."""
     return re.sub(rf"={dtype}\b", f"={other}", case_id)
-
-
-def lacks_dtype(name: str) -> str:
-    return f"has no {name}: serve in another dtype"
 
 
 def absence(name: str) -> str:

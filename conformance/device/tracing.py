@@ -1,28 +1,21 @@
-"""Write down, as Python, the torch ops that a backend's method sends to the device, and find the files that it uses."""
+"""Write down, as Python, the torch ops that a backend's method sends to the device."""
 
 import contextlib
 import io
 import math
-import os
-import sys
 from dataclasses import dataclass, field
-from importlib.metadata import packages_distributions
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from backends import registry
 from conformance.device.calling import PlacedCall
 from conformance.device.watched import Watched
 from conformance.ops import steps
 from conformance.ops.declaration import Call
 from conformance.oracle.tensors import Sparse, dense
 
-OUR_PACKAGES = {"backends", "conformance", "markers", "reports"}
-SITE_FOLDERS = ("site-packages", "dist-packages")
 #: A tensor; or for one that is only reserved, its `shape`, its live `blocks` and their `content`.
 Saved = Tensor | dict[str, Any]
 
@@ -122,54 +115,3 @@ def record(backend: Watched, call: Call, run: bool, dummy: steps.Dummy) -> bytes
     file = io.BytesIO()
     torch.save(trace, file)  # Plain pickle cannot restore fp8.
     return file.getvalue()
-
-
-def adapter_files(backend: Watched) -> list[tuple[Path, Path]]:
-    """What this process has loaded that is neither the suite's nor the vendor's stack: each root, and a file below it.
-
-    That is the adapter's own package, any module that no installed distribution has, and native libraries beside them.
-    """
-    adapter = type(backend.raw)
-    own = {package_of(cls.__module__) for cls in adapter.__mro__ if cls not in registry.inherited(adapter)}
-    never = {*sys.stdlib_module_names, *OUR_PACKAGES, *map(package_of, backend.plugins), "sitecustomize"}
-    installed = packages_distributions()
-    found = []
-    for name, module in list(sys.modules.items()):
-        package = package_of(name)
-        place = None if package in never else place_of(name, module)
-        if place is None:
-            continue
-        root = place[0]
-        is_the_stacks = package in installed or root.name in SITE_FOLDERS or root == Path(os.__file__).parent
-        if package in own or not is_the_stacks:
-            found.append(place)
-    return list(dict.fromkeys(found + libraries_beside(found)))
-
-
-def package_of(module: str) -> str:
-    return module.partition(".")[0]
-
-
-def place_of(name: str, module: object) -> tuple[Path, Path] | None:
-    """The root that a module was imported from, and its file. None for one that is built in, made up or an alias."""
-    file = getattr(module, "__dict__", {}).get("__file__")
-    if not file or not Path(file).is_file():
-        return None
-    path, parts = Path(file).absolute(), name.split(".")
-    location = path.parent if path.stem == "__init__" else path.with_name(package_of(path.name))
-    if list(location.parts[-len(parts) :]) != parts:
-        return None
-    return location.parents[len(parts) - 1], path
-
-
-def libraries_beside(modules: list[tuple[Path, Path]]) -> list[tuple[Path, Path]]:
-    """The mapped files in a module's folder, or one folder below it."""
-    maps = Path("/proc/self/maps")
-    lines = maps.read_text().splitlines() if maps.exists() else []
-    mapped = {Path(line.split(maxsplit=5)[-1]) for line in lines if ".so" in line}
-    return [
-        (root, library)
-        for root, module in modules
-        for library in sorted(mapped)
-        if module.parent in library.parents[:2] and module.parent.name not in SITE_FOLDERS
-    ]

@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 
 from backends.rocm.build import true_device_type
 from backends.spec import Unsupported
+from conformance.device.refusals import is_device_fault
 from conformance.device.watched import Watched
 from conformance.models.answer import REFUSED
-from conformance.system.refusals import is_device_fault
 
 REFUSAL = re.compile(
     r"unsupported|not (\w+ )?(support|implemented)|n't support|only support|support\w* only|failed to find a kernel",

@@ -14,7 +14,8 @@ import msgspec
 import pytest
 
 from conformance.harness.boundary import cleaned
-from conformance.harness.context import Plan, RunContext, claim_directory
+from conformance.harness.context import Plan, RunContext
+from conformance.harness.directory import claim_directory
 from conformance.harness.lease import is_leased
 from conformance.harness.scheduler import CardScheduling
 from conformance.harness.supervisor import Supervisor
@@ -55,7 +56,8 @@ class Controller:
                 if signal.getsignal(number) != signal.SIG_IGN:
                     former = signal.signal(number, self.interrupt)
                     restore.callback(signal.signal, number, former)
-        self.directory = context.directory = claim_directory(context.options.out, context.installations)
+        backends = [installation.name for installation in context.installations]
+        self.directory = context.directory = claim_directory(context.options.out, backends)
         self.hold = journal.hold(self.directory)
         self.record(journal.Line(run=self.run))
 

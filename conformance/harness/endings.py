@@ -8,9 +8,10 @@ import re
 import traceback
 from typing import TYPE_CHECKING
 
-from backends.diagnosis import FAULTS, diagnose
+from backends.diagnosis import diagnose
 from backends.spec import Finding, Unsupported, dtype_name
 from conformance.device import calling
+from conformance.device.refusals import is_device_fault
 from conformance.harness.boundary import cleaned
 from conformance.harness.device import Device
 from conformance.harness.errors import DeviceFault, HelperFault, HostFault
@@ -19,7 +20,6 @@ from conformance.ops.judge import judge
 from conformance.oracle.compare import EXCUSES
 from conformance.oracle.draw import Draw
 from conformance.oracle.rules import RULES, Observations, Violation
-from reports.faults import tells_of_device_fault
 from reports.record import Case, Diagnosis
 
 if TYPE_CHECKING:
@@ -67,8 +67,7 @@ def is_clean_refusal(fault: DeviceFault, run: "CaseRun") -> bool:
     if not (fault.immediate and fault.op == run.spec.op and run.has_used("device")):
         return False
     device = run.device
-    said = f"{fault}\n{device.process.output.searchable()}"
-    if tells_of_device_fault(str(fault)) or any(found.id in FAULTS for found in diagnose(said)):
+    if is_device_fault(str(fault), device.process.output.searchable()):
         return False
     try:
         if not device.run_within(run.options.timeout, calling.left_unharmed):

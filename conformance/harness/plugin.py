@@ -7,11 +7,13 @@ import pytest
 import markers
 from backends.spec import DTYPES
 from conformance.harness import packing
-from conformance.harness.context import RunContext, refuse_used, stack_of
+from conformance.harness.context import RunContext
 from conformance.harness.controller import Controller
+from conformance.harness.directory import refuse_used
 from conformance.harness.errors import HostFault
 from conformance.harness.options import Options, declare
 from conformance.harness.runtime import HOST_ENVIRONMENT, die_with_parent, for_keeps
+from conformance.harness.stack import stack_of
 from conformance.harness.supervisor import Supervisor
 from conformance.harness.survey import survey
 from conformance.models import source

@@ -31,7 +31,8 @@ import markers
 from backends.spec import dtype_name
 from conformance.harness.catalogue import cases, rule
 from conformance.harness.errors import DeviceFault
-from conformance.harness.launcher import Launcher, together
+from conformance.harness.launcher import Launcher
+from conformance.harness.lockstep import together
 from conformance.oracle.draw import Draw
 from conformance.oracle.grids import grid
 from conformance.oracle.rules import Violation

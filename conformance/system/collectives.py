@@ -14,7 +14,7 @@ from torch import Tensor
 
 from backends.spec import Unsupported, dtype_name
 from conformance.harness.device import Device
-from conformance.harness.launcher import together
+from conformance.harness.lockstep import together
 from conformance.oracle.compare import check_close, check_same
 from conformance.oracle.draw import Draw
 from conformance.oracle.rounding import Expected, Part, chunks, roundoff, underflow

@@ -17,7 +17,8 @@ from backends.spec import Reading, Unsupported
 from conformance.device.server import Handle
 from conformance.harness.device import Device
 from conformance.harness.errors import DeviceFault, HostFault
-from conformance.harness.launcher import Launcher, gather
+from conformance.harness.launcher import Launcher
+from conformance.harness.lockstep import gather
 from conformance.harness.survey import Installation
 from conformance.ops.declaration import Call
 from conformance.oracle.draw import Draw

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from backends.spec import Unsupported
 from conformance.device.placing import Placed, fetch
+from conformance.device.refusals import is_device_fault
 from conformance.device.watched import Watched
 from conformance.oracle.tensors import dense, same_bits
-from conformance.system.refusals import is_device_fault
 
 IN_PLACE = ("all_reduce", "broadcast")
 #: The layout of a tensor without gaps, which no library may refuse.

@@ -6,6 +6,7 @@ from torch.torch_version import TorchVersion
 
 from backends import Unsupported
 from backends.cuda import CudaBackend, CudaCudnnBackend, CudaEfficientBackend, CudaFlashBackend
+from benchmarks.direct import Direct
 from conformance.ops.attention import features
 from conformance.ops.attention import inputs as attention
 from conformance.ops.formats import inputs as formats
@@ -16,7 +17,6 @@ from conformance.ops.norm import inputs as norm
 from conformance.oracle.draw import Draw
 from conformance.oracle.grids import BF16, E4M3, FP16, FP32
 from tests.adapters import cuda_stand_in
-from tests.model.local import Local
 
 pytestmark = [cuda_stand_in.NEEDS_SCHEMAS, pytest.mark.usefixtures("gpu")]
 
@@ -38,7 +38,7 @@ def build(sample, dtype=BF16, **shape):
 
 def serve(call, adapter=CudaBackend):
     """Judge a call. Gives the kernels that ran, and the SHOULDs that they broke."""
-    device = Local(adapter)
+    device = Direct(adapter)
     device.backend.raw.device = torch.device("cpu")
     device.backend.raw.synchronize = torch.cpu.synchronize
     judge(device, call)

@@ -13,6 +13,7 @@ import pytest
 import torch
 
 from backends.cpu import CpuBackend
+from benchmarks.direct import Direct
 from conformance.models import parts, source
 from conformance.models.config import parse
 from conformance.models.decoder import reference
@@ -22,7 +23,6 @@ from conformance.models.decoder.programs import upload
 from conformance.models.families import FAMILIES, SIZES
 from conformance.oracle.draw import Draw
 from tests.model import kernels
-from tests.model.local import Local
 
 pytestmark = pytest.mark.heavy("weights")
 
@@ -107,7 +107,7 @@ def test_logits_and_greedy_tokens(smol, shape, prompts):
     ],
 )
 def test_real_activations_raise_no_alarm(smol, shape, prompts, backend, dtype, allowed):
-    device, draw = Local(backend), Draw(0, NAME)
+    device, draw = Direct(backend), Draw(0, NAME)
     job = schedule(draw, replace(shape, dtype=dtype), prompts)
     judge_decoder([device], draw, job, [device.keep(upload, weights_of(smol, dtype))])
     print(device.observed.notes, device.observed.ratio)

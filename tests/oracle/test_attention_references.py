@@ -10,13 +10,13 @@ from hypothesis import strategies as st
 
 from backends.cpu import CpuBackend
 from backends.spec import Unsupported
+from benchmarks.direct import Direct
 from conformance.ops.attention import FORMS, cache, far, features, inputs, merge
 from conformance.ops.judge import check_outputs, judge
 from conformance.oracle.draw import Draw
 from conformance.oracle.grids import BF16, E4M3, E5M2, FNUZ, every_value
 from conformance.oracle.rules import Observations, Violation
 from tests.harness.misbehaving import WrittenForTheFirstRelease
-from tests.model.local import Local
 
 HEADS, GROUP = 4, 2
 QUERIES, KEYS = [3, 2, 0, 4, 1], [37, 0, 5, 2, 20]
@@ -206,10 +206,10 @@ def test_an_attend_of_seven_arguments_serves_what_it_can_and_declines_the_rest(o
         declined["unequal_heads"] = {"value": 64}
     if op == "varlen_attention":
         declined["lse"] = {"lse": True}
-    device = Local(WrittenForTheFirstRelease)
+    device = Direct(WrittenForTheFirstRelease)
     for options in served:
         judge(device, inputs.small(Draw(0, ""), op, BF16, **options))
     for keyword, options in declined.items():
         with pytest.raises(Unsupported, match=f"`{keyword}`"):
             judge(device, inputs.small(Draw(0, ""), op, BF16, **options))
-        judge(Local(CpuBackend), inputs.small(Draw(0, ""), op, BF16, **options))
+        judge(Direct(CpuBackend), inputs.small(Draw(0, ""), op, BF16, **options))

@@ -12,6 +12,7 @@ import torch
 
 from backends.base import METHODS, Backend
 from backends.cpu import CpuBackend
+from benchmarks.direct import Direct
 from conformance.faults import specimens
 from conformance.harness.catalogue import catalogue
 from conformance.harness.options import Options
@@ -25,7 +26,6 @@ from conformance.oracle.rounding import Expected, Part
 from conformance.oracle.rules import Observations, Violation
 from conformance.oracle.tensors import bits
 from reports.record import DEFAULT_AREAS
-from tests.model.local import Local
 
 ROOT = Path(__file__).parents[2]
 #: Judged by statistics, as copies or across ranks, and so not declared.
@@ -87,7 +87,7 @@ def test_the_reference_leaves_no_element_out(op):
 
 @every_op
 def test_every_smaller_call_is_valid(op):
-    call, device = sample(op), Local(CpuBackend)
+    call, device = sample(op), Direct(CpuBackend)
     smaller = list(axes.smaller(call))
     assert len(smaller) > 2
     for each in [*smaller, *islice(axes.smaller(smaller[-1]), 20)]:

@@ -7,12 +7,12 @@ import pytest
 import torch
 
 from backends.cpu import CpuBackend
+from benchmarks.direct import Direct
 from conformance.ops import activation, axes, matmul, norm, rope
 from conformance.ops.judge import check_outputs, judge
 from conformance.oracle.draw import Draw
 from conformance.oracle.grids import BF16, E4M3, FNUZ
 from conformance.oracle.rules import Observations, Violation
-from tests.model.local import Local
 
 EITHER = [False, True]
 
@@ -186,4 +186,4 @@ def test_a_call_with_an_option_shrinks_to_valid_calls(draw, op):
         smaller = list(axes.smaller(op.sample(draw, **op.dtypes[0] | switch)))
         assert len(smaller) > 2
         for call in smaller:
-            judge(Local(CpuBackend), call)
+            judge(Direct(CpuBackend), call)

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from backends.cpu import CpuBackend
+from benchmarks.direct import Direct
 from conformance.faults import specimens
 from conformance.ops import axes
 from conformance.ops.judge import check_outputs, judge
@@ -13,7 +14,6 @@ from conformance.ops.recurrent import inputs
 from conformance.oracle.draw import Draw
 from conformance.oracle.grids import BF16
 from conformance.oracle.rules import Observations, Violation
-from tests.model.local import Local
 
 BATCH = {"lengths": (2, 1, 110, 0, 3, 1, 5), "padding": "thirds"}
 SMALL = {"key": 20, "value": 3, **BATCH}
@@ -80,7 +80,7 @@ def test_the_reference_is_the_recurrence_token_by_token(make, step, row):
 
 def verdict(call, change):
     """The rule that the plain kernel's outputs break after a change."""
-    outputs, observed = judge(Local(CpuBackend), call), Observations()
+    outputs, observed = judge(Direct(CpuBackend), call), Observations()
     change(outputs["out"], outputs["states"])
     try:
         check_outputs(observed, call, outputs, "precision.bound")
@@ -119,9 +119,9 @@ def test_a_narrow_state_is_excused_and_a_lost_one_is_not(make):
 )
 def test_a_failing_batch_shrinks_to_one_short_sequence(name, make, row, tokens):
     def fails(call):
-        judge(Local(CpuBackend), call)
+        judge(Direct(CpuBackend), call)
         try:
-            judge(Local(specimens()[name].backend()), call)
+            judge(Direct(specimens()[name].backend()), call)
         except Violation:
             return True
         return False

@@ -4,14 +4,14 @@ import pytest
 import torch
 
 from backends.cpu import CpuBackend
+from benchmarks.direct import Direct
 from conformance.ops.generator.programs import stock_draws
 from conformance.oracle.rules import Violation
-from tests.model.local import Local
 
 
 @pytest.mark.parametrize("fill", ["uniform_", "exponential_"])
 def test_a_stock_fill_that_writes_nothing_does_not_pass_for_a_replay(monkeypatch, fill):
-    device = Local(CpuBackend)
+    device = Direct(CpuBackend)
     first, again = device.run(stock_draws, [1, 1], torch.float32)
     assert torch.equal(first, again)
 

@@ -4,10 +4,10 @@ from functools import cache
 
 import pytest
 
+from benchmarks.direct import Direct
 from conformance.harness.catalogue import catalogue
 from conformance.harness.options import Options
 from conformance.oracle.draw import Draw
-from tests.model.local import Local
 
 #: The core calls of a decode step. Their routes do not depend on the size, so the product is a small one.
 CORE = [
@@ -41,7 +41,7 @@ def acquired(adapter, index=0):
 
 
 def in_mode(adapter, mode):
-    device = Local(adapter)
+    device = Direct(adapter)
     device.backend.mode = mode
     return device
 

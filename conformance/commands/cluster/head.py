@@ -11,7 +11,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from conformance.commands.cluster.nodes import BACKENDS, POLL_SECONDS, Node, Runner, find_nodes
-from conformance.harness.context import refuse_used
+from conformance.harness.directory import refuse_used
 from conformance.harness.options import Options
 from reports import views
 from reports.merge import merge

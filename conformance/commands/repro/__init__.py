@@ -44,7 +44,7 @@ def options_of(case: Case) -> Options:
 
 
 def main(args: argparse.Namespace) -> Exit:
-    from conformance.harness.context import refuse_used
+    from conformance.harness.directory import refuse_used
     from conformance.harness.runtime import HOST_ENVIRONMENT
     from conformance.harness.supervisor import Supervisor
 

@@ -9,14 +9,14 @@ import torch
 
 from conformance.commands.repro import folder
 from conformance.commands.repro.reproduction import Reproduction
-from conformance.device import tracing
+from conformance.device import sources, tracing
 from conformance.harness.case_run import Assignment, CaseRun, assignments
 from conformance.harness.catalogue import catalogue
-from conformance.harness.context import stack_of
 from conformance.harness.device import Device, Judged
 from conformance.harness.errors import HostFault
 from conformance.harness.holder import CardHolder
 from conformance.harness.options import Options
+from conformance.harness.stack import stack_of
 from conformance.harness.survey import survey
 from conformance.ops.axes import shrink
 from conformance.ops.declaration import Call
@@ -67,7 +67,7 @@ class Failing:
             for call, dummy in wanted:
                 saved = device.run(tracing.record, call, survives, dummy)
                 traces.append(torch.load(io.BytesIO(saved), weights_only=False))
-            files.extend(device.run(tracing.adapter_files))
+            files.extend(device.run(sources.adapter_files))
 
         patient = replace(self.options, timeout=self.options.timeout + TRACE_SECONDS)
         recording = CaseRun(self.assignment, self.holder, patient).run(record)

@@ -25,7 +25,7 @@ from torch import Tensor
 from conformance.device.server import Handle
 from conformance.harness.device import Device
 from conformance.harness.errors import DeviceFault
-from conformance.harness.launcher import together
+from conformance.harness.lockstep import together
 from conformance.models.answer import OP
 from conformance.models.decoder import programs
 from conformance.models.decoder.inputs import Job, Weights

@@ -11,9 +11,9 @@ from habana_frameworks.torch._stand_in import card
 
 from backends import Unsupported
 from backends.hpu import HpuBackend
+from benchmarks.direct import Direct
 from conformance.oracle.draw import Draw
 from conformance.oracle.rules import Violation
-from tests.model.local import Local
 from tests.standins import sent
 from tests.standins.sweep import Target, default_cases, problems, summary, sweep
 
@@ -59,7 +59,7 @@ def faults(swept):
     return found + problems(others)
 
 
-class Here(Local):
+class Here(Direct):
     def run(self, program, *args, **kwargs):
         return program(self.backend, *args, **kwargs)
 

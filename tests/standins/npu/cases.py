@@ -12,10 +12,11 @@ import torch
 
 from backends import Unsupported
 from backends.npu import NpuBackend
+from benchmarks.direct import Direct
 from conformance.ops.attention import inputs
 from conformance.ops.judge import judge
 from conformance.oracle.draw import Draw
-from tests.model.local import Local, serve
+from tests.model.local import serve
 from tests.standins import local
 
 NEWEST = os.environ["NPU_STAND_IN_SOC"] == "Ascend910B3" and os.environ["NPU_STAND_IN_TOOLKIT"] == "9.1.0"
@@ -149,7 +150,7 @@ def test_routing_in_16_bits_meets_only_the_must():
 
 @newest_only
 def test_sinks_are_not_rounded_for_the_kernel():
-    device, call = Local(acquired), inputs.packed(Draw(0, ""), torch.bfloat16, causal=True, sinks=True)
+    device, call = Direct(acquired), inputs.packed(Draw(0, ""), torch.bfloat16, causal=True, sinks=True)
     judge(device, call.given(sinks=call["sinks"] + 0.01))
     assert UNFUSED in device.backend.raw.kernels_run
 
