@@ -1,18 +1,30 @@
-"""The arithmetic of some areas with no harness: inputs, kernel, reference and comparison in one process."""
+"""`PROCESSES AREA...`: those areas with no harness, as only inputs, kernel, reference and comparison."""
 
+import multiprocessing
 import sys
 
 import torch
 
 from backends.cpu import CpuBackend
 from benchmarks.direct import Direct
-from conformance.harness.catalogue import catalogue
+from conformance.harness.catalogue import CaseSpec, catalogue
 from conformance.harness.options import Options
 from conformance.harness.runtime import reuse_memory
+
+
+def take(specs: list[CaseSpec]) -> None:
+    with torch.inference_mode():
+        for spec in specs:
+            Direct(CpuBackend).take(spec)
+
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
     reuse_memory()
-    with torch.inference_mode():
-        for spec in catalogue(Options(area=sys.argv[1:])):
-            Direct(CpuBackend).take(spec)
+    count, specs = int(sys.argv[1]), catalogue(Options(area=sys.argv[2:]))
+    fork = multiprocessing.get_context("fork").Process
+    processes = [fork(target=take, args=[specs[first::count]]) for first in range(count)]
+    for process in processes:
+        process.start()
+    for process in processes:
+        process.join()
