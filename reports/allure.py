@@ -5,33 +5,42 @@ a driver upgrade and no card's pass hides another's failure as a retry.
 """
 
 import os
+from collections.abc import Set
+from functools import lru_cache
 from hashlib import blake2b
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
 from reports import explain, store
 from reports.outcome import gaps
-from reports.record import Case, Run, Stack
+from reports.record import FAILURES, Case, Run, Stack
 from reports.terminal import verdict
 from reports.text import line, plain
 
 RESULTS = "allure-results"
+_SUFFIX = "-result.json"
 
-#: By the tag that starts a message: the category and Allure's status. Allure reads `broken` as "the test's fault",
-#: so whatever the device did is `failed`, and only what was not run is `broken`.
+
+class Category(NamedTuple):
+    name: str
+    status: str  #: Allure's.
+
+
+#: By the tag that starts a message. Allure reads `broken` as "the test's fault", so whatever the device did is
+#: `failed`, and only what was not run is `broken`.
 CATEGORIES = {
-    "intermittent": ("Wrong answer that comes and goes", "failed"),
-    "diagnosed": ("Known fault of the stack or host", "failed"),
-    "failed": ("Broke a MUST rule", "failed"),
-    "error": ("Device raised an error", "failed"),
-    "crashed": ("Device process died", "failed"),
-    "timeout": ("Device never answered", "failed"),
-    "degraded": ("Broke a SHOULD rule", "passed"),
-    "unsupported": ("Unsupported", "skipped"),
-    "skipped": ("Hardware absent", "skipped"),
-    "not-run": ("Not run", "broken"),
+    "intermittent": Category("Wrong answer that comes and goes", "failed"),
+    "diagnosed": Category("Known fault of the stack or host", "failed"),
+    "failed": Category("Broke a MUST rule", "failed"),
+    "error": Category("Device raised an error", "failed"),
+    "crashed": Category("Device process died", "failed"),
+    "timeout": Category("Device never answered", "failed"),
+    "degraded": Category("Broke a SHOULD rule", "passed"),
+    "unsupported": Category("Unsupported", "skipped"),
+    "skipped": Category("Hardware absent", "skipped"),
+    "not-run": Category("Not run", "broken"),
 }
 
 
@@ -47,49 +56,83 @@ def _digest(*parts: str) -> str:
     return blake2b(msgspec.json.encode(parts), digest_size=16).hexdigest()
 
 
-def uuid(case: Case) -> str:
+def _uuid(case: Case) -> str:
     return _digest(case.backend, case.device, case.id)
 
 
-def _fields(case: Case, stack: Stack) -> dict[str, Any]:
-    tag: str = case.status
-    status = CATEGORIES[tag][1] if tag in CATEGORIES else "passed"
-    if status == "failed" and (case.flaky or case.diagnosis):
-        tag = "intermittent" if case.flaky else "diagnosed"
-    name, model = plain(case.id), plain(explain.model(stack, case.backend, case.device))
-    simulated = explain.simulated(stack, case)
-    card = plain(f"{explain.card(case.backend, case.device)} {model}".rstrip())
-    traits = explain.traits(case)
-    tags = list(traits.values())
-    if simulated:
+def _file_name(uuid: object) -> str:
+    return f"{uuid}{_SUFFIX}"
+
+
+class _Shelf(NamedTuple):
+    """Where Allure files a result. Most results are on a few hundred shelves, so each is described once."""
+
+    backend: str
+    device: str
+    model: str
+    simulated: bool
+    host: str
+    area: str
+    op: str
+    rule: str
+    traits: tuple[tuple[str, str], ...]
+
+
+@lru_cache(maxsize=4096)
+def _filing(shelf: _Shelf) -> dict[str, Any]:
+    card = plain(f"{explain.card(shelf.backend, shelf.device)} {shelf.model}".rstrip())
+    tags = [value for _, value in shelf.traits]
+    if shelf.simulated:
         card += " (simulated)"
         tags.append("simulated")
     # The index is part of the identity, or a sibling's pass would hide a failure as a retry. The driver is not, so
     # history survives an upgrade.
-    identity = {"backend": plain(case.backend), "card": model, "device": plain(case.device)}
-    labels = {"parentSuite": card, "suite": case.area, "subSuite": case.op, "host": stack.host}
-    labels |= {"epic": case.area, "feature": case.op, "story": case.rule}
+    identity = {"backend": plain(shelf.backend), "card": shelf.model, "device": plain(shelf.device)}
     parameters: list[dict[str, Any]] = [{"name": key, "value": value} for key, value in identity.items() if value]
-    if case.ratio is not None:
-        traits["error / bound"] = explain.times(case.ratio)
-    parameters += [{"name": key, "value": value, "excluded": True} for key, value in traits.items()]
+    parameters += [_remark(key, value) for key, value in shelf.traits]
+    groups = {"parentSuite": card, "suite": shelf.area, "subSuite": shelf.op, "host": shelf.host}
+    groups |= {"epic": shelf.area, "feature": shelf.op, "story": shelf.rule}
+    labels = [{"name": key, "value": plain(value)} for key, value in groups.items() if value]
+    labels += [{"name": "tag", "value": tag} for tag in tags]
+    return {"titlePath": [card, plain(shelf.area)], "parameters": parameters, "labels": labels}
+
+
+def _remark(name: str, value: str) -> dict[str, Any]:
+    """A parameter that is no part of a test's identity."""
+    return {"name": name, "value": value, "excluded": True}
+
+
+def _fields(case: Case, stack: Stack) -> dict[str, Any]:
+    name, model = plain(case.id), plain(explain.model(stack, case.backend, case.device))
+    simulated = explain.simulated(stack, case)
+    traits = tuple(explain.traits(case).items())
+    shelf = _Shelf(case.backend, case.device, model, simulated, stack.host, case.area, case.op, case.rule, traits)
     fields: dict[str, Any] = {
-        "uuid": uuid(case),
+        "uuid": _uuid(case),
         "name": name,
         "fullName": name,
         "testCaseId": _digest(case.id),
         "historyId": _digest(case.id, case.backend, model, case.device),
-        "titlePath": [card, plain(case.area)],
-        "status": status,
-        "parameters": parameters,
-        "labels": [{"name": key, "value": plain(value)} for key, value in labels.items() if value],
+        "status": "passed",
+        **_filing(shelf),
     }
-    fields["labels"] += [{"name": "tag", "value": value} for value in tags]
+    if case.ratio is not None:
+        fields["parameters"] = [*fields["parameters"], _remark("error / bound", explain.times(case.ratio))]
     if case.status != "passed":
+        tag = _tag(case)
+        fields["status"] = CATEGORIES[tag].status
         message = plain(f"[{tag}] {explain.cause(case)}")
         trace = f"{plain(case.message)}\n\n{explain.details(case)}"
         fields["statusDetails"] = {"message": message, "trace": trace, "flaky": case.flaky}
     return fields
+
+
+def _tag(case: Case) -> str:
+    if case.status in FAILURES and case.flaky:
+        return "intermittent"
+    if case.status in FAILURES and case.diagnosis:
+        return "diagnosed"
+    return case.status
 
 
 def describe(result: Any, case: Case, stack: Stack) -> None:
@@ -111,28 +154,39 @@ def write(result: Any, directory: Path) -> None:
     import attr
 
     fields = attr.asdict(result, filter=lambda _, value: bool(value) or value is False)
-    store.write(directory / f"{result.uuid}-result.json", msgspec.json.encode(fields))
+    store.write(directory / _file_name(result.uuid), msgspec.json.encode(fields))
 
 
 def complete(run: Run, directory: Path) -> None:
     """Leave exactly one result per case in `directory`, and the files that describe the whole run."""
     directory.mkdir(parents=True, exist_ok=True)
-    names = {f"{uuid(case)}-result.json": case for case in run.cases}
-    written = {name for name in os.listdir(directory) if name.endswith("-result.json")}
-    for name in written - names.keys():
-        # allure-pytest's file logger picks a random name.
-        own = f"{_read(directory / name).get('uuid')}-result.json"
-        if own in names:
+    start = int(store.moment(run.started).timestamp() * 1000)
+    cases = {_file_name(_uuid(case)): case for case in run.cases}
+    written = _adopt_results(directory, cases.keys())
+    for name, case in cases.items():
+        # A worker's passing result stands. Any other may predate what the record now says of the case.
+        if name in written and case.status == "passed":
+            continue
+        fields = _fields(case, run.stack)
+        fields["start"], fields["stop"] = start, start + int(case.seconds * 1000)
+        if name in written:
+            fields = _read(directory / name) | fields
+        _put(f"{directory}/{name}", msgspec.json.encode(fields))
+    _describe_run(run, directory, start)
+
+
+def _adopt_results(directory: Path, expected: Set[str]) -> set[str]:
+    """The names of the results that are there, once those that allure-pytest named at random have their own."""
+    written = {name for name in os.listdir(directory) if name.endswith(_SUFFIX)}
+    for name in written - expected:
+        own = _file_name(_read(directory / name).get("uuid"))
+        if own in expected:
             (directory / name).replace(directory / own)
             written.add(own)
-    start = int(store.moment(run.started).timestamp() * 1000)
-    for name, case in names.items():
-        # A worker's passing result stands. Any other may predate what the record now says of the case.
-        if name not in written or case.status != "passed":
-            fields = _fields(case, run.stack) | {"start": start, "stop": start + int(case.seconds * 1000)}
-            if name in written:
-                fields = _read(directory / name) | fields
-            _put(f"{directory}/{name}", msgspec.json.encode(fields))
+    return written
+
+
+def _describe_run(run: Run, directory: Path, start: int) -> None:
     store.write(directory / "categories.json", msgspec.json.encode(categories()))
     store.write(directory / "environment.properties", _environment(run))
     # Allure 3 shows these as global errors: without them a run that is blocked or incomplete could be all green.
@@ -152,13 +206,15 @@ def _read(path: Path) -> dict[str, Any]:
 
 def _put(path: str, content: bytes) -> None:
     """Cheaper than `store.write` over thousands of files, and as sure to leave no half of one on a full disk."""
-    with open(path, "wb", buffering=0) as file:
-        try:
-            while content:
-                content = content[file.write(content) :]
-        except OSError:
-            os.unlink(path)
-            raise
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
+    try:
+        while content:
+            content = content[os.write(descriptor, content) :]
+    except OSError:
+        os.unlink(path)
+        raise
+    finally:
+        os.close(descriptor)
 
 
 def _environment(run: Run) -> str:

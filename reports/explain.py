@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 from reports import released
-from reports.record import UNBOUNDED, Case, Origin, Stack, Status
+from reports.record import UNBOUNDED, Brief, Case, Origin, Stack, Status
 from reports.text import line, plain
 
 #: Worst first. A set of cases takes the first status that it holds, so a pass outranks a documented limit.
@@ -47,7 +47,10 @@ def card(backend: str, device: str) -> str:
 def model(stack: Stack, backend: str, device: str) -> str:
     """The card's product name; empty where the backend has no card."""
     info = stack.backends.get(backend)
-    return next((each.name for each in info.cards if each.device == device), "") if info else ""
+    for each in info.cards if info else ():
+        if each.device == device:
+            return each.name
+    return ""
 
 
 def card_ids(stack: Stack, backend: str) -> dict[str, str]:
@@ -62,7 +65,7 @@ def simulated(stack: Stack, case: Case) -> bool:
     return case.simulated or (case.backend in stack.backends and stack.backends[case.backend].simulated)
 
 
-def cause(case: Case) -> str:
+def cause(case: Brief) -> str:
     if case.cause:
         return case.cause
     return case.diagnosis.cause if case.diagnosis else case.message.partition("\n")[0]
@@ -94,8 +97,12 @@ def kernels(case: Case) -> str:
 
 def traits(case: Case) -> dict[str, str]:
     """What every view says even of a case that passed, by label."""
-    found: dict[str, str] = {"reach": case.reach, "origin": case.origin}
-    return {label: value for label, value in found.items() if value}
+    found: dict[str, str] = {}
+    if case.reach:
+        found["reach"] = case.reach
+    if case.origin:
+        found["origin"] = case.origin
+    return found
 
 
 def facts(case: Case) -> dict[str, str]:

@@ -1,5 +1,6 @@
 """The shape of `results.json`."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import Literal, get_args
 
@@ -43,7 +44,10 @@ UNBOUNDED = 1e30
 
 def split_mode(backend: str) -> tuple[str, Mode]:
     name, _, suffix = backend.rpartition("+")
-    return next(((name, mode) for mode in MODES if name and mode == suffix), (backend, "eager"))
+    for mode in MODES:
+        if name and suffix == mode:
+            return name, mode
+    return backend, "eager"
 
 
 def with_mode(backend: str, mode: Mode) -> str:
@@ -65,8 +69,8 @@ class Diagnosis(Struct, gc=False):
     next_step: str
 
 
-class Case(Struct, omit_defaults=True, gc=False):
-    """One case on one card."""
+class Brief(Struct, omit_defaults=True, gc=False):
+    """The first fields of a `Case`. They are all that a history needs, and take half the time to read."""
 
     id: str
     backend: str
@@ -81,6 +85,11 @@ class Case(Struct, omit_defaults=True, gc=False):
     cause: str = ""  #: One line shared by all the cases that went wrong for one reason.
     diagnosis: Diagnosis | None = None
     ratio: float | None = None  #: The largest error over its SHOULD bound.
+
+
+class Case(Brief):
+    """One case on one card."""
+
     worst: Worst | None = None
     kernels: dict[str, bool] = {}  #: Each kernel that ran, and whether it is fused.
     origin: Origin = ""
@@ -96,6 +105,14 @@ class Case(Struct, omit_defaults=True, gc=False):
     signal: str = ""
     stderr: str = ""
     repeat: str = ""  #: The command that runs this case again.
+
+
+def by_device(cases: Iterable[Case]) -> dict[tuple[str, str], list[Case]]:
+    """By backend and card index."""
+    cards = defaultdict(list)
+    for case in cases:
+        cards[case.backend, case.device].append(case)
+    return cards
 
 
 def stood_for(rows: Iterable[Case], catalogue: Iterable[str]) -> set[str]:

@@ -13,7 +13,7 @@ Text from devices and adapters is masked with `***` as it enters the record, and
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import lru_cache
 from urllib.parse import quote
 
@@ -90,11 +90,22 @@ def learn(variables: Mapping[str, str]) -> None:
 
 def mask_run(run: Run) -> None:
     """Mask, in place, all of a record that came from outside. Release 0.1.0 wrote it as it came."""
-    known = _known_values()
+    mask_briefly(run)
+    masked = _masker()
+    # Most rows have no text but a few kernel names that they share.
+    kernels = {name for case in run.cases for name in case.kernels}
+    if any(masked(name) != name for name in kernels):
+        for case in run.cases:
+            case.kernels = {masked(name): fused for name, fused in case.kernels.items()}
+    for case in run.cases:
+        if case.status != "passed" or case.message or case.stderr or case.notes:
+            case.stderr, case.repeat = masked(case.stderr), masked(case.repeat)
+            case.notes = {name: masked(note) for name, note in case.notes.items()}
 
-    def masked(text: str) -> str:
-        return text and _remembered(text, known)
 
+def mask_briefly(run: Run) -> None:
+    """The same, but of each case only the fields of `Brief`."""
+    masked = _masker()
     for lines in (run.problems, run.answers, run.blockers):
         lines[:] = map(masked, lines)
     for answer in run.models:
@@ -105,17 +116,18 @@ def mask_run(run: Run) -> None:
         info.versions = {name: masked(version) for name, version in info.versions.items()}
         for card in info.cards:
             card.name = masked(card.name)
-    # A merge reads millions of rows, and most have no text but a few kernel names that they share.
-    if any(masked(name) != name for name in {name for case in run.cases for name in case.kernels}):
-        for case in run.cases:
-            case.kernels = {masked(name): fused for name, fused in case.kernels.items()}
-    for case in [case for case in run.cases if case.status != "passed" or case.message or case.stderr or case.notes]:
-        case.message, case.cause = masked(case.message), masked(case.cause)
-        case.stderr, case.repeat = masked(case.stderr), masked(case.repeat)
-        case.notes = {name: masked(note) for name, note in case.notes.items()}
+    for case in run.cases:
+        if case.message or case.cause:
+            case.message, case.cause = masked(case.message), masked(case.cause)
         if case.diagnosis:
             case.diagnosis.cause = masked(case.diagnosis.cause)
             case.diagnosis.next_step = masked(case.diagnosis.next_step)
+
+
+def _masker() -> Callable[[str], str]:
+    """`mask` for the many texts of a record, most of them empty or alike."""
+    known = _known_values()
+    return lambda text: text and _remembered(text, known)
 
 
 def _known_values() -> tuple[str, ...]:

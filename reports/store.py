@@ -9,7 +9,7 @@ The journal is read only when `results.json` is missing, or is unfinished and ha
 
 import os
 from codecs import BOM_UTF8
-from collections import Counter, defaultdict
+from collections import Counter
 from contextlib import suppress
 from datetime import datetime, timezone
 from pathlib import Path
@@ -17,9 +17,9 @@ from typing import TypeVar
 
 import msgspec
 
-from reports import journal, secrets
+from reports import bulk, journal, secrets
 from reports.outcome import UsageError, users_paths
-from reports.record import FORMAT, Run, Stack
+from reports.record import FORMAT, Brief, Run, Stack, by_device
 from reports.text import line
 
 RESULTS = "results.json"
@@ -38,6 +38,10 @@ class _Stored(Run, kw_only=True):
     format: int  #: No default: a file must state it.
 
 
+class _Skimmed(_Stored, kw_only=True):
+    cases: list[Brief] = []  # type: ignore[assignment]  # noqa: RUF012
+
+
 class Head(_Format):
     """What identifies a run, read without building its cases."""
 
@@ -46,7 +50,7 @@ class Head(_Format):
     stack: Stack
 
 
-R = TypeVar("R", _Stored, Head)
+R = TypeVar("R", _Stored, _Skimmed, Head)
 
 
 def now() -> str:
@@ -80,10 +84,24 @@ def decode(data: bytes, kind: type[T], path: Path) -> T:
         raise UsageError(f"{path} is truncated or is not JSON: {line(str(error))}") from error
 
 
+def _record_of(directory: Path) -> Path:
+    """A user may name the file itself."""
+    return directory if directory.is_file() else directory / RESULTS
+
+
+def size(directory: Path) -> int:
+    """Of a run's record, in bytes; 0 if there is none to read."""
+    try:
+        return _record_of(directory).stat().st_size
+    except OSError:
+        return 0
+
+
 def holds_run(directory: Path) -> bool:
     return (directory / RESULTS).exists() or (directory / journal.JOURNAL).exists()
 
 
+@bulk.uncollected()
 def load(directory: Path) -> Run:
     """The run in a directory, with any secrets masked: its `results.json`, or else as much as its journal holds."""
     run = load_verbatim(directory)
@@ -91,6 +109,7 @@ def load(directory: Path) -> Run:
     return run
 
 
+@bulk.uncollected()
 def load_verbatim(directory: Path) -> Run:
     """Unmasked, and so the same whatever the environment holds."""
     run = Run(**msgspec.structs.asdict(_load(directory, _Stored)))
@@ -101,13 +120,25 @@ def load_verbatim(directory: Path) -> Run:
             was_going = STILL_GOING in run.problems + later.problems
             if later.id == run.id and (was_going or _measured(later) > _measured(run)):
                 run = later
-    ids = defaultdict(set)
-    for case in run.cases:
-        ids[case.backend, case.device].add(case.id)
-    if sum(map(len, ids.values())) < len(run.cases):
-        backend, device, name = Counter(map(journal.key, run.cases)).most_common(1)[0][0]
-        raise UsageError(line(f"{directory} has more than one result for {name} on {backend}:{device}", 1000))
+    refuse_repeats(run, directory)
     return run
+
+
+def skim(directory: Path) -> Run:
+    """As `load`, in half the time. Its cases may have only the fields of `Brief`, and are not checked for repeats."""
+    run = _load(directory, _Skimmed)
+    if run.finished is None:  # Its journal may know more.
+        return load(directory)
+    secrets.mask_briefly(run)
+    return run
+
+
+def refuse_repeats(run: Run, directory: Path) -> None:
+    for (backend, device), cases in by_device(run.cases).items():
+        ids = [case.id for case in cases]
+        if len(set(ids)) < len(ids):
+            name, _ = Counter(ids).most_common(1)[0]
+            raise UsageError(line(f"{directory} has more than one result for {name} on {backend}:{device}", 1000))
 
 
 def _measured(run: Run) -> int:
@@ -120,7 +151,7 @@ def head(directory: Path) -> Head:
 
 @users_paths()
 def _load(directory: Path, kind: type[R]) -> R:
-    path = directory if directory.is_file() else directory / RESULTS
+    path = _record_of(directory)
     if path.exists():
         data = read(path)
         try:

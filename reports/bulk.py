@@ -1,0 +1,57 @@
+"""Working through very many rows: without the garbage collector, and on several cores."""
+
+import gc
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+#: More would only wait for the disk, and each holds a whole record.
+MOST_WORKERS = 8
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+@contextmanager
+def uncollected() -> Iterator[None]:
+    """Rows form no cycle, and looking for one would take half the time of reading them."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def in_parallel(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
+    """As `map`, in other processes. They take a fifth of a second to start."""
+    from concurrent.futures import ProcessPoolExecutor
+    from multiprocessing import get_context
+
+    workers = min(os.cpu_count() or 1, MOST_WORKERS)
+    try:
+        # Not forked, since the caller may have threads.
+        pool = ProcessPoolExecutor(workers, get_context("spawn"), _prepare_worker)
+    except (OSError, NotImplementedError):  # The host has no semaphores, as in a container without /dev/shm.
+        yield from map(function, items)
+        return
+    with pool:
+        yield from pool.map(function, items)
+
+
+def _prepare_worker() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent answers an interrupt, in one line.
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+
+
+def _end_with_parent() -> None:
+    """A pool's worker would otherwise wait for ever for a parent that was killed."""
+    from multiprocessing import parent_process
+
+    if parent := parent_process():
+        parent.join()
+        os._exit(1)
