@@ -5,15 +5,16 @@ a driver upgrade and no card's pass hides another's failure as a retry.
 """
 
 import os
-from collections.abc import Set
-from functools import lru_cache
+from collections.abc import Iterator, Set
+from contextlib import contextmanager
+from functools import lru_cache, partial
 from hashlib import blake2b
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
 
-from reports import explain, store
+from reports import bulk, explain, store
 from reports.outcome import gaps
 from reports.record import FAILURES, Case, Run, Stack
 from reports.terminal import verdict
@@ -21,6 +22,8 @@ from reports.text import line, plain
 
 RESULTS = "allure-results"
 _SUFFIX = "-result.json"
+#: Results to write, from which other processes repay their start.
+PARALLEL_FROM = 20_000
 
 
 class Category(NamedTuple):
@@ -159,20 +162,49 @@ def write(result: Any, directory: Path) -> None:
 
 def complete(run: Run, directory: Path) -> None:
     """Leave exactly one result per case in `directory`, and the files that describe the whole run."""
+    with completing(run, directory):
+        pass
+
+
+@contextmanager
+def completing(run: Run, directory: Path, *, parallel: bool = False) -> Iterator[None]:
+    """`complete`, by the end of the block. If `parallel`, other processes may write the results meanwhile."""
     directory.mkdir(parents=True, exist_ok=True)
     start = int(store.moment(run.started).timestamp() * 1000)
+    missing = _missing(run, directory, start)
+    count = bulk.workers()
+    # As JSON, which crosses to another process in a quarter of the time that pickle takes.
+    batches = [msgspec.json.encode(missing[index::count]) for index in range(count)]
+    write_batch = partial(_write_batch, run.stack, directory, start)
+    with bulk.mapped(write_batch, batches, parallel=parallel and len(missing) >= PARALLEL_FROM) as written:
+        yield
+        list(written)
+    _describe_run(run, directory, start)
+
+
+def _missing(run: Run, directory: Path, start: int) -> list[Case]:
+    """Bring the results that are there up to date, and give the cases that have none."""
+    if not os.listdir(directory):
+        return run.cases
     cases = {_file_name(_uuid(case)): case for case in run.cases}
     written = _adopt_results(directory, cases.keys())
     for name, case in cases.items():
         # A worker's passing result stands. Any other may predate what the record now says of the case.
-        if name in written and case.status == "passed":
-            continue
-        fields = _fields(case, run.stack)
-        fields["start"], fields["stop"] = start, start + int(case.seconds * 1000)
-        if name in written:
-            fields = _read(directory / name) | fields
-        _put(f"{directory}/{name}", msgspec.json.encode(fields))
-    _describe_run(run, directory, start)
+        if name in written and case.status != "passed":
+            _put(_read(directory / name) | _timed(case, run.stack, start), directory)
+    return [case for name, case in cases.items() if name not in written]
+
+
+@bulk.uncollected()
+def _write_batch(stack: Stack, directory: Path, start: int, batch: bytes) -> None:
+    for case in msgspec.json.decode(batch, type=list[Case]):
+        _put(_timed(case, stack, start), directory)
+
+
+def _timed(case: Case, stack: Stack, start: int) -> dict[str, Any]:
+    fields = _fields(case, stack)
+    fields["start"], fields["stop"] = start, start + int(case.seconds * 1000)
+    return fields
 
 
 def _adopt_results(directory: Path, expected: Set[str]) -> set[str]:
@@ -204,8 +236,9 @@ def _read(path: Path) -> dict[str, Any]:
         return {}
 
 
-def _put(path: str, content: bytes) -> None:
+def _put(result: dict[str, Any], directory: Path) -> None:
     """Cheaper than `store.write` over thousands of files, and as sure to leave no half of one on a full disk."""
+    path, content = f"{directory}/{_file_name(result['uuid'])}", msgspec.json.encode(result)
     descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
     try:
         while content:

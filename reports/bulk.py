@@ -1,5 +1,6 @@
 """Working through very many rows: without the garbage collector, and on several cores."""
 
+import concurrent.futures
 import gc
 import os
 import signal
@@ -27,20 +28,31 @@ def uncollected() -> Iterator[None]:
             gc.enable()
 
 
-def in_parallel(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
-    """As `map`, in other processes. They take a fifth of a second to start."""
-    from concurrent.futures import ProcessPoolExecutor
+def workers() -> int:
+    return min(os.cpu_count() or 1, MOST_WORKERS)
+
+
+@contextmanager
+def mapped(function: Callable[[T], R], items: Iterable[T], *, parallel: bool) -> Iterator[Iterator[R]]:
+    """As `map`. If `parallel`, other processes work ahead from the start of the block, which costs 0.2 s."""
+    pool = _pool() if parallel else None
+    if pool is None:
+        yield map(function, items)
+        return
+    try:
+        yield pool.map(function, items)
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _pool() -> concurrent.futures.Executor | None:
     from multiprocessing import get_context
 
-    workers = min(os.cpu_count() or 1, MOST_WORKERS)
     try:
         # Not forked, since the caller may have threads.
-        pool = ProcessPoolExecutor(workers, get_context("spawn"), _prepare_worker)
+        return concurrent.futures.ProcessPoolExecutor(workers(), get_context("spawn"), _prepare_worker)
     except (OSError, NotImplementedError):  # The host has no semaphores, as in a container without /dev/shm.
-        yield from map(function, items)
-        return
-    with pool:
-        yield from pool.map(function, items)
+        return None
 
 
 def _prepare_worker() -> None:

@@ -38,11 +38,12 @@ H = TypeVar("H", bound=Hashable)
 def merge(directories: Iterable[Path]) -> Matrix:
     """The matrix of the runs in these directories. A run named twice counts once."""
     paths = list(directories)
-    each = bulk.in_parallel if sum(map(store.size, paths)) >= PARALLEL_FROM else map
+    is_large = sum(map(store.size, paths)) >= PARALLEL_FROM
     shared = _Shared()
     found = {}
-    for path, brief in zip(paths, each(outline.read, paths), strict=True):
-        found[brief.run.id, brief.run.stack.host] = shared.within(brief), path
+    with bulk.mapped(outline.read, paths, parallel=is_large) as outlines:
+        for path, brief in zip(paths, outlines, strict=True):
+            found[brief.run.id, brief.run.stack.host] = shared.within(brief), path
     newest_first = sorted(found.values(), key=lambda pair: _age(pair[0].run), reverse=True)
     stacks = [brief.run.stack for brief, _ in newest_first]
     columns = {_stack_key(stack, backend) for stack in stacks for backend in stack.backends}

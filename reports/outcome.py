@@ -1,13 +1,12 @@
 """What one run amounts to, and what a command exits with."""
 
 import errno
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from enum import IntEnum
 
 from reports import explain, released
-from reports.record import FAILURES, Case, Run
+from reports.record import FAILURES, Case, Run, by_device
 from reports.text import line
 
 NARROW = ("bfloat16", "float16")
@@ -56,11 +55,8 @@ def users_paths() -> Iterator[None]:
 
 def by_card(cases: Iterable[Case]) -> dict[str, list[Case]]:
     """The rows of each card that is there, under its name in messages."""
-    cards = defaultdict(list)
-    for case in cases:
-        if case.status != "skipped":
-            cards[case.backend, case.device].append(case)
-    return {explain.card(*card): rows for card, rows in cards.items()}
+    cards = by_device([case for case in cases if case.status != "skipped"])
+    return {explain.card(backend, device): rows for (backend, device), rows in cards.items()}
 
 
 def shows_the_kernel(case: Case) -> bool:
@@ -90,16 +86,22 @@ def _gaps_of_card(card: str, cases: list[Case]) -> Iterator[str]:
         yield f"nothing passed on {card}"
     declined = [case for case in cases if case.status == "unsupported"]
     for area, ops in ESSENTIAL.items():
-        essential = [case for case in cases if case.area == area and case.op in ops]
-        if any(case.status == "unsupported" for case in essential) and _declines(filter(shows_the_kernel, essential)):
-            yield f"every 16-bit case of {area} is unsupported on {card}"
-    calls = dict.fromkeys(filter(None, map(_core_call, declined)))
-    if calls:
-        variants = defaultdict(list)
-        for case in cases:
-            variants[_core_call(case)].append(case)
-        if refused := [call for call in calls if _declines(variants[call])]:
-            yield f"core calls are unsupported on {card} in every 16-bit dtype and block size: {'; '.join(refused)}"
+        if any(case.area == area and case.op in ops for case in declined):
+            essential = [case for case in cases if case.area == area and case.op in ops and shows_the_kernel(case)]
+            if _declines(essential):
+                yield f"every 16-bit case of {area} is unsupported on {card}"
+    if refused := _refused_core_calls(cases, declined):
+        yield f"core calls are unsupported on {card} in every 16-bit dtype and block size: {'; '.join(refused)}"
+
+
+def _refused_core_calls(cases: list[Case], declined: list[Case]) -> list[str]:
+    doubtful: dict[str, list[Case]] = {call: [] for call in map(_core_call, declined) if call}
+    if not doubtful:
+        return []
+    for case in cases:
+        if (call := _core_call(case)) in doubtful:
+            doubtful[call].append(case)
+    return [call for call, variants in doubtful.items() if _declines(variants)]
 
 
 def _declines(cases: Iterable[Case]) -> bool:

@@ -6,7 +6,7 @@ from textwrap import indent
 from reports import explain, models
 from reports.matrix import Matrix
 from reports.outcome import Exit, exit_status, gaps
-from reports.record import AREAS, FAILURES, Case, ModelAnswer, Run, Status
+from reports.record import AREAS, FAILURES, Case, ModelAnswer, Run, Status, by_device
 from reports.text import line, plural
 
 #: Causes shown in each section; matrix.html has the rest.
@@ -91,15 +91,18 @@ def _models(by_title: dict[str, list[ModelAnswer]]) -> str:
 
 
 def _matrix(run: Run) -> str:
-    cards: dict[tuple[str, str], list[Case]] = defaultdict(list)
-    for case in run.cases:
-        cards[case.backend, case.device].append(case)
+    cards = by_device(run.cases)
     present = dict.fromkeys(case.area for case in run.cases)
     areas = [area for area in AREAS if area in present] + [area for area in present if area not in AREAS]
     labels = ["card", "model", *(area if area in AREAS else line(f"area {area}") for area in areas)]
-    in_order = sorted(cards, key=lambda card: (card[0], card[1].zfill(8)))
-    columns = [_column(run, cards[card], areas) for card in in_order]
+    columns = [_column(run, cards[card], areas) for card in sorted(cards, key=_card_place)]
     return _tables(labels, columns)
+
+
+def _card_place(card: tuple[str, str]) -> tuple[str, int, str]:
+    """Card 10 comes after card 9."""
+    backend, device = card
+    return backend, len(device), device
 
 
 def _tables(labels: list[str], columns: list[list[str]]) -> str:
@@ -116,9 +119,10 @@ def _column(run: Run, cases: list[Case], areas: list[str]) -> list[str]:
     if explain.simulated(run.stack, cases[0]):
         title += " (simulated)"
     column = [line(title), line(explain.model(run.stack, backend, device), 40)]
-    for area in areas:
-        column.append(explain.results([case for case in cases if case.area == area]) or "-")
-    return column
+    by_area = defaultdict(list)
+    for case in cases:
+        by_area[case.area].append(case)
+    return column + [explain.results(by_area[area]) or "-" for area in areas]
 
 
 def _padded(column: list[str]) -> list[str]:

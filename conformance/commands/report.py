@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from reports import allure, explain, store, terminal, views
+from reports import allure, bulk, explain, store, terminal, views
 from reports.merge import merge
 from reports.outcome import Exit, UsageError, exit_status, users_paths
 from reports.record import Run
@@ -17,22 +17,29 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 @users_paths()
+@bulk.uncollected()
 def main(args: argparse.Namespace) -> Exit:
     run = store.load(args.runs[0]) if len(args.runs) == 1 else None
     if _holds_another_run(args.out, run, args.runs[0]):
         raise UsageError(f"{args.out} holds another run, which would be overwritten: choose a different --out")
-    if run:
-        views.write_run(run, args.out)
-        print(f"{terminal.summary(run)}\nMatrix: {args.out / 'matrix.html'}")
-        return exit_status(run)
-    merged = merge(args.runs)
-    views.write_matrix(merged, args.out)
+    return _rebuild(run, args.out) if run else _merge(args.runs, args.out)
+
+
+def _rebuild(run: Run, out: Path) -> Exit:
+    views.write_run(run, out, parallel=True)
+    print(f"{terminal.summary(run)}\nMatrix: {out / 'matrix.html'}")
+    return exit_status(run)
+
+
+def _merge(runs: list[Path], out: Path) -> Exit:
+    merged = merge(runs)
+    views.write_matrix(merged, out)
     if merged.models:
         print(terminal.models_of(merged), end="\n\n")
     for number, column in enumerate(merged.columns, 1):
         tally = explain.tally(column.counts(), column.origins())
         print(line(f"Card {number}: {column.title} [{column.stack}]: {tally}. {' '.join(caveats(column))}", 2000))
-    print(f"Matrix of {plural(len(merged.runs), 'run')}: {args.out / 'matrix.html'}")
+    print(f"Matrix of {plural(len(merged.runs), 'run')}: {out / 'matrix.html'}")
     return merged.exit_status()
 
 

@@ -4,7 +4,7 @@ import argparse
 from datetime import datetime, timezone
 from pathlib import Path
 
-from reports import store
+from reports import bulk, store
 from reports.outcome import Exit, UsageError
 from reports.signoff import bundle, sheet
 from reports.signoff.policy import SLOWDOWN, Options
@@ -27,6 +27,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--out", required=True, type=Path, metavar="DIR", help="where to write the evidence bundle")
 
 
+@bulk.uncollected()
 def main(args: argparse.Namespace) -> Exit:
     if not 0 <= args.slowdown < float("inf"):
         raise UsageError(f"--slowdown takes a percentage of 0 or more, not {args.slowdown}")

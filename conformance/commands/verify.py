@@ -4,6 +4,7 @@ import argparse
 from datetime import datetime, timezone
 from pathlib import Path
 
+from reports import bulk
 from reports.outcome import Exit, UsageError
 from reports.signoff import bundle, sheet
 from reports.signoff.verdict import RULES
@@ -14,6 +15,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--digest", metavar="SHA256", help="the bundle digest that `signoff` printed")
 
 
+@bulk.uncollected()
 def main(args: argparse.Namespace) -> Exit:
     verdict = bundle.verify(args.bundle)
     digest = bundle.digest(args.bundle)
