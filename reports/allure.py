@@ -209,7 +209,9 @@ def _timed(case: Case, stack: Stack, start: int) -> dict[str, Any]:
 
 def _adopt_results(directory: Path, expected: Set[str]) -> set[str]:
     """The names of the results that are there, once those that allure-pytest named at random have their own."""
-    written = {name for name in os.listdir(directory) if name.endswith(_SUFFIX)}
+    with os.scandir(directory) as entries:
+        # An empty one is from a writer that was interrupted or killed.
+        written = {entry.name for entry in entries if entry.name.endswith(_SUFFIX) and entry.stat().st_size}
     for name in written - expected:
         own = _file_name(_read(directory / name).get("uuid"))
         if own in expected:

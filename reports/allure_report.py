@@ -34,19 +34,26 @@ def build(directories: Sequence[Path], out: Path, generator: str = "allure") -> 
     program = shutil.which(generator)
     if program is None:
         raise UsageError(f"{generator} was not found: `npm install allure@3` provides it, and `nox -s allure` does so")
-    heads = {head.id: (store.moment(head.started), path) for path in directories for head in [store.head(path)]}
+    runs = _oldest_first(directories)
     ledger, history, page = out / "runs.json", out / "history.jsonl", out / "allure.html"
     known = store.decode(store.read(ledger), list[str], ledger) if ledger.exists() else []
-    fresh = [name for name in sorted(heads, key=heads.__getitem__) if name not in known]
+    fresh = [name for name in runs if name not in known]
     if not fresh and not page.exists():
         raise UsageError(f"{out} has these runs in its history but no page: remove it and build again")
     out.mkdir(parents=True, exist_ok=True)
     known += fresh[:-HISTORY]
     for name in fresh[-HISTORY:]:
-        store.write(page, _generate(Path(program).absolute(), heads[name][1], history.absolute()))
+        store.write(page, _generate(Path(program).absolute(), runs[name], history.absolute()))
         known.append(name)
         store.write(ledger, msgspec.json.encode(known))
     return page
+
+
+def _oldest_first(directories: Sequence[Path]) -> dict[str, Path]:
+    """By the run's id."""
+    heads = {path: store.head(path) for path in directories}
+    in_order = sorted(heads, key=lambda path: (store.moment(heads[path].started), path))
+    return {heads[path].id: path for path in in_order}
 
 
 def _generate(program: Path, directory: Path, history: Path) -> str:

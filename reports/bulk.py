@@ -28,14 +28,19 @@ def uncollected() -> Iterator[None]:
             gc.enable()
 
 
+def cores() -> int:
+    """Those that this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def workers() -> int:
-    return min(os.cpu_count() or 1, MOST_WORKERS)
+    return min(cores(), MOST_WORKERS)
 
 
 @contextmanager
 def mapped(function: Callable[[T], R], items: Iterable[T], *, parallel: bool) -> Iterator[Iterator[R]]:
     """As `map`. If `parallel`, other processes work ahead from the start of the block, which costs 0.2 s."""
-    pool = _pool() if parallel else None
+    pool = _pool() if parallel and workers() > 1 else None
     if pool is None:
         yield map(function, items)
         return

@@ -29,9 +29,8 @@ def tally(counts: Mapping[Status, int], whose: Mapping[Origin, int] | None = Non
     """Such as "2 failed, 9 passed (5 own, 4 inherited)"."""
     parts = {status: f"{counts[status]:,} {status}" for status in ORDER if counts.get(status)}
     if whose and "passed" in parts:
-        shares = [f"{whose[origin]:,} {origin}" for origin in ORIGINS if origin in whose]
-        if list(whose.values()) == [counts["passed"]]:
-            shares = list(whose)
+        one_gave_all = list(whose.values()) == [counts["passed"]]
+        shares = [origin if one_gave_all else f"{whose[origin]:,} {origin}" for origin in ORIGINS if origin in whose]
         parts["passed"] += f" ({', '.join(shares)})"
     return ", ".join(parts.values())
 

@@ -1,8 +1,7 @@
 """The matrix with one line for each op, however many dtypes it has."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
-from itertools import groupby
 
 from reports import explain
 from reports.matrix import Column, Matrix
@@ -43,8 +42,11 @@ class Line:
 
 def by_op(matrix: Matrix) -> list[Line]:
     """The ops that fail come first."""
-    groups = groupby(range(len(matrix.rows)), key=lambda index: (matrix.rows[index].area, matrix.rows[index].op))
-    return sorted((line_of(matrix, list(rows)) for _, rows in groups), key=lambda line: not line.fails)
+    rows_of = defaultdict(list)
+    for index, row in enumerate(matrix.rows):
+        rows_of[row.area, row.op].append(index)
+    lines = [line_of(matrix, rows) for rows in rows_of.values()]
+    return sorted(lines, key=lambda line: not line.fails)
 
 
 def line_of(matrix: Matrix, rows: list[int]) -> Line:

@@ -3,12 +3,13 @@
 It is written as text, since ElementTree takes five times as long over the tests of eight cards.
 """
 
+import html
 from collections import Counter, defaultdict
 
 from reports import explain
 from reports.outcome import gaps
 from reports.record import Case, Run
-from reports.text import plain, line
+from reports.text import line, plain
 
 #: The element that marks a test of each status. The other statuses pass.
 _ELEMENTS = {"failed": "failure", "unsupported": "skipped", "skipped": "skipped"}
@@ -76,7 +77,7 @@ def _output(text: str) -> str:
 
 
 def _text(text: str) -> str:
-    return plain(text).replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+    return html.escape(plain(text), quote=False)
 
 
 def _attribute(text: str) -> str:

@@ -4,7 +4,7 @@ from collections import Counter
 
 from msgspec import Struct
 
-from reports import models
+from reports import explain, models
 from reports.outcome import Exit
 from reports.record import FAILURES, Case, ModelAnswer, Origin, Status
 
@@ -97,6 +97,9 @@ class Column(Struct):
 
     def origins(self) -> Counter[Origin]:
         return sum((Counter(cell.origins) for cell in self.cells if cell), Counter())
+
+    def tally(self) -> str:
+        return explain.tally(self.counts(), self.origins())
 
 
 class Finding(Struct):

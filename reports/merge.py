@@ -35,13 +35,16 @@ H = TypeVar("H", bound=Hashable)
 
 
 @bulk.uncollected()
-def merge(directories: Iterable[Path]) -> Matrix:
-    """The matrix of the runs in these directories. A run named twice counts once."""
+def merge(directories: Iterable[Path], *, parallel: bool = False) -> Matrix:
+    """The matrix of the runs in these directories. A run named twice counts once.
+
+    `parallel` allows other processes. They import the main script again, and mask only the environment's secrets.
+    """
     paths = list(directories)
     is_large = sum(map(store.size, paths)) >= PARALLEL_FROM
     shared = _Shared()
     found = {}
-    with bulk.mapped(outline.read, paths, parallel=is_large) as outlines:
+    with bulk.mapped(outline.read, paths, parallel=parallel and is_large) as outlines:
         for path, brief in zip(paths, outlines, strict=True):
             found[brief.run.id, brief.run.stack.host] = shared.within(brief), path
     newest_first = sorted(found.values(), key=lambda pair: _age(pair[0].run), reverse=True)

@@ -120,7 +120,7 @@ def _idle_cards(run: Run) -> dict[tuple[str, str], Sequence[Brief]]:
 
 def _product(run: Run, backend: str, device: str, cases: Sequence[Brief]) -> Product:
     info = run.stack.backends.get(backend)
-    simulated = bool(info and info.simulated) or True in [case.simulated for case in cases]
+    simulated = bool(info and info.simulated) or any(case.simulated for case in cases)
     return Product(backend, explain.model(run.stack, backend, device), simulated)
 
 

@@ -41,9 +41,13 @@ def render(template: str, scripts: Sequence[str] = (), **values: object) -> str:
     )
     style = (TEMPLATES / "page.css").read_text("utf-8")
     code = "".join((TEMPLATES / script).read_text("utf-8") for script in scripts)
-    style_hash, code_hash = (b64encode(sha256(text.encode()).digest()).decode() for text in (style, code))
-    policy = f"default-src 'none'; img-src data:; style-src 'sha256-{style_hash}'; script-src 'sha256-{code_hash}'"
+    policy = f"default-src 'none'; img-src data:; style-src {_allowing(style)}; script-src {_allowing(code)}"
     return environment.get_template(template).render(values, style=style, code=code, policy=policy)
+
+
+def _allowing(text: str) -> str:
+    """The source in a policy that allows this very text."""
+    return f"'sha256-{b64encode(sha256(text.encode()).digest()).decode()}'"
 
 
 def as_html(matrix: Matrix) -> str:
@@ -65,12 +69,16 @@ def as_html(matrix: Matrix) -> str:
 def _failures(current: list[Column]) -> list[str]:
     """For the top of the page."""
     found = []
-    counts = [sum(count for status, count in column.counts().items() if status in FAILURES) for column in current]
+    counts = [_failure_count(column) for column in current]
     if any(counts):
         found.append(f"✗ {plural(sum(counts), 'failure')} on {_share(list(map(bool, counts)))}.")
     if any(blocked := [column.blocked for column in current]):
         found.append(f"✗ A model cannot run on {_share(blocked)}.")
     return found
+
+
+def _failure_count(column: Column) -> int:
+    return sum(count for status, count in column.counts().items() if status in FAILURES)
 
 
 def _gaps(current: list[Column]) -> list[str]:

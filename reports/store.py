@@ -200,8 +200,12 @@ def _check_format(number: int, path: Path) -> None:
         raise UsageError(f"{path} was not written by this suite: there is no format {number}")
 
 
+def encode(run: Run) -> bytes:
+    return msgspec.json.encode(run) + b"\n"
+
+
 def save(run: Run, directory: Path) -> None:
-    write(directory / RESULTS, msgspec.json.encode(run) + b"\n", sync=True)
+    write(directory / RESULTS, encode(run), sync=True)
 
 
 def write(path: Path, content: str | bytes, *, sync: bool = False) -> None:

@@ -9,7 +9,7 @@ import io
 
 from reports import explain, fold, models
 from reports.matrix import Answer, Cell, Column, Matrix
-from reports.record import STACK_KEYS, STATUSES
+from reports.record import STACK_KEYS, STATUSES, ModelAnswer
 from reports.text import markdown, markdown_table, plural, spreadsheet
 
 #: A shape for each status, so that none depends on colour.
@@ -38,27 +38,42 @@ def loose_answers(column: Column) -> list[str]:
 def as_markdown(matrix: Matrix) -> str:
     dates = sorted({run.started[:10] for run in matrix.runs})
     span = dates[0] if len(dates) == 1 else f"{dates[0]} to {dates[-1]}"
-    parts = ["# Compatibility matrix\n", f"From {plural(len(matrix.runs), 'run')}, {span}.\n"]
-    numbered = [(column.title, column) for column in matrix.columns]
-    if len(numbered) > 1:
-        numbered = [(f"{name} (stack {number})", column) for number, (name, column) in enumerate(numbered, 1)]
-    names = [name for name, _ in numbered]
-    if matrix.models:
-        labels = [[model.name, model.scope] for model in matrix.models]
-        cells = [[_answer(column.models[index]) for column in matrix.columns] for index in range(len(labels))]
-        parts += _tables(["Model", "Tried with"], labels, names, cells)
-    stacks = []
-    for name, column in numbered:
-        results = explain.tally(column.counts(), column.origins())
-        stacks.append([name, column.stack, column.date, results, " ".join(caveats(column) + loose_answers(column))])
-    parts.append(markdown_table(["Card", "Stack", "Last run", "Results", "Notes"], stacks))
+    names = [column.title for column in matrix.columns]
+    if len(names) > 1:
+        names = [f"{name} (stack {number})" for number, name in enumerate(names, 1)]
+    parts = [
+        "# Compatibility matrix\n",
+        f"From {plural(len(matrix.runs), 'run')}, {span}.\n",
+        *_model_tables(matrix, names),
+        _stack_table(matrix, names),
+        *_op_tables(matrix, names),
+    ]
+    for name, column in zip(names, matrix.columns, strict=True):
+        parts += _reasons(name, column) + _causes(name, column)
+    return "\n".join(parts)
+
+
+def _model_tables(matrix: Matrix, names: list[str]) -> list[str]:
+    if not matrix.models:
+        return []
+    labels = [[model.name, model.scope] for model in matrix.models]
+    cells = [[_answer(column.models[index]) for column in matrix.columns] for index in range(len(labels))]
+    return _tables(["Model", "Tried with"], labels, names, cells)
+
+
+def _stack_table(matrix: Matrix, names: list[str]) -> str:
+    rows = []
+    for name, column in zip(names, matrix.columns, strict=True):
+        notes = " ".join(caveats(column) + loose_answers(column))
+        rows.append([name, column.stack, column.date, column.tally(), notes])
+    return markdown_table(["Card", "Stack", "Last run", "Results", "Notes"], rows)
+
+
+def _op_tables(matrix: Matrix, names: list[str]) -> list[str]:
     lines = fold.by_op(matrix)
     labels = [[line.area, line.op, ", ".join(line.dtypes)] for line in lines]
     cells = [list(map(_cell, line.cells, matrix.columns)) for line in lines]
-    parts += _tables(["Area", "Op", "Dtypes"], labels, names, cells)
-    for name, column in numbered:
-        parts += _reasons(name, column) + _causes(name, column)
-    return "\n".join(parts)
+    return _tables(["Area", "Op", "Dtypes"], labels, names, cells)
 
 
 def _tables(head: list[str], labels: list[list[str]], names: list[str], cells: list[list[str]]) -> list[str]:
@@ -117,10 +132,9 @@ def as_csv(matrix: Matrix) -> str:
     rows = [[spreadsheet(text) for text in (row.area, row.op, row.dtype)] for row in matrix.rows]
     for column in matrix.columns:
         for given in filter(None, column.models):
-            answer, date = given.answer, matrix.runs[given.run].started[:10]
-            cause = spreadsheet("; ".join([models.words(answer), *answer.reasons]))
-            fields = [answer.verdict, date, *[""] * len(STATUSES), "", cause, "", *[""] * len(explain.ORIGINS)]
-            writer.writerow(["models", spreadsheet(answer.model), spreadsheet(answer.scope), *_stack(column), *fields])
+            model = ["models", spreadsheet(given.answer.model), spreadsheet(given.answer.scope)]
+            fields = _answer_fields(given.answer, matrix.runs[given.run].started[:10])
+            writer.writerow([*model, *_stack(column), *fields])
     for column in matrix.columns:
         stack = _stack(column)
         for index, (row, cell) in enumerate(zip(rows, column.cells, strict=True)):
@@ -132,6 +146,13 @@ def as_csv(matrix: Matrix) -> str:
 def _stack(column: Column) -> list[str]:
     stack = [column.backend, column.card, *(column.versions.get(key, "") for key in STACK_KEYS)]
     return [*map(spreadsheet, stack), str(column.simulated).lower()]
+
+
+def _answer_fields(answer: ModelAnswer, date: str) -> list[str]:
+    cause = spreadsheet("; ".join([models.words(answer), *answer.reasons]))
+    counts, origins = [""] * len(STATUSES), [""] * len(explain.ORIGINS)
+    ratio = reach = ""
+    return [answer.verdict, date, *counts, ratio, cause, reach, *origins]
 
 
 def _fields(cell: Cell) -> list[object]:

@@ -1,20 +1,4 @@
-"""The files of a run directory, and of a merged report.
-
-A row's origin is shown:
-
-- in the terminal beside each area's passes, as in `1,155 passed (637 own, 518 inherited)`;
-- in the matrix beside each cell's passes, which are `own`, `composed` and `inherited` in the CSV and `origins` in the
-  JSON;
-- in a sign-off as a list of the ops that passed by each origin.
-
-Its reach is shown:
-
-- in the terminal by the order: failures that break serving come before those of hardening cases;
-- in the matrix in a case's details, and beside each cause;
-- in a sign-off beside each change.
-
-JUnit has both in each test's output or failure, and Allure has each as a tag and a parameter.
-"""
+"""Writing the files of a run directory, and those of a merged report."""
 
 from pathlib import Path
 
@@ -28,7 +12,7 @@ from reports.record import Run
 
 @bulk.uncollected()
 def write_run(run: Run, directory: Path, *, parallel: bool = False) -> None:
-    """The record first, so that nothing that goes wrong with a view can lose it."""
+    """The record first, so that no fault in a view can lose it. `parallel` allows other processes, as in `merge`."""
     store.save(run, directory)
     with allure.completing(run, directory / allure.RESULTS, parallel=parallel):
         store.write(directory / "junit.xml", junit.render(run))

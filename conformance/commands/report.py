@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from reports import allure, bulk, explain, store, terminal, views
+from reports import allure, bulk, store, terminal, views
 from reports.merge import merge
 from reports.outcome import Exit, UsageError, exit_status, users_paths
 from reports.record import Run
@@ -32,13 +32,13 @@ def _rebuild(run: Run, out: Path) -> Exit:
 
 
 def _merge(runs: list[Path], out: Path) -> Exit:
-    merged = merge(runs)
+    merged = merge(runs, parallel=True)
     views.write_matrix(merged, out)
     if merged.models:
         print(terminal.models_of(merged), end="\n\n")
     for number, column in enumerate(merged.columns, 1):
-        tally = explain.tally(column.counts(), column.origins())
-        print(line(f"Card {number}: {column.title} [{column.stack}]: {tally}. {' '.join(caveats(column))}", 2000))
+        notes = " ".join(caveats(column))
+        print(line(f"Card {number}: {column.title} [{column.stack}]: {column.tally()}. {notes}", 2000))
     print(f"Matrix of {plural(len(merged.runs), 'run')}: {out / 'matrix.html'}")
     return merged.exit_status()
 

@@ -1,7 +1,6 @@
 """What is settled before any case runs: the stack under test, the run directory, and the workers."""
 
 import hashlib
-import os
 import pickle
 import platform
 import re
@@ -15,6 +14,7 @@ import msgspec
 
 from conformance.harness.options import Options
 from conformance.harness.survey import Installation
+from reports.bulk import cores
 from reports.journal import JOURNAL
 from reports.outcome import UsageError, users_paths
 from reports.record import BackendInfo, CardInfo, Case, Stack
@@ -22,10 +22,6 @@ from reports.record import BackendInfo, CardInfo, Case, Stack
 FILE = "context.pickle"
 #: More workers than this on the host itself cost more in start-up and memory than they save.
 HOST_WORKERS = 4
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 @dataclass

@@ -68,7 +68,7 @@ def create(
         ours = CANDIDATE in present and present <= {*NAMES, SUMS}
         if not ours or any(store.load(out / name) != run for name, run in records.items() if name in present):
             raise UsageError(f"{out} is not empty, and is no sign-off of these two runs: choose a different --out")
-    files = {name: msgspec.json.encode(run) + b"\n" for name, run in records.items()} | derived
+    files = {name: store.encode(run) for name, run in records.items()} | derived
     for name in [SUMS, VERDICT, *PAGES, *(present - files.keys())]:
         (out / name).unlink(missing_ok=True)
     # The checksums go last: a bundle that has them is whole.
@@ -94,9 +94,8 @@ def verify(bundle: Path) -> Verdict:
     if stored.rules < RULES:
         _check_earlier(bundle, stored)
         return stored
-    waivers, scope = (bundle / name if (bundle / name).exists() else None for name in (WAIVERS, SCOPE))
     runs = store.load_verbatim(bundle / BASELINE), store.load_verbatim(bundle / CANDIDATE)
-    verdict, files = _derive(*runs, waivers, scope, stored.options)
+    verdict, files = _derive(*runs, _if_there(bundle / WAIVERS), _if_there(bundle / SCOPE), stored.options)
     if differing := [name for name, content in files.items() if store.read(bundle / name) != content]:
         raise UsageError(
             f"{bundle} does not verify: its records give the verdict {verdict.verdict}, and other contents for "
@@ -105,15 +104,25 @@ def verify(bundle: Path) -> Verdict:
     return verdict
 
 
-def _check_files(bundle: Path) -> None:
+def _if_there(path: Path) -> Path | None:
+    return path if path.exists() else None
+
+
+def _listed_checksums(bundle: Path) -> dict[str, str]:
+    """By the file's name."""
     if not (bundle / SUMS).is_file():
         raise UsageError(f"{bundle} is not a whole sign-off bundle: it has no {SUMS}")
     listed = {}
     for text in store.read(bundle / SUMS, policy.LIMIT).decode("utf-8-sig", errors="replace").splitlines():
-        entry = re.fullmatch(r"([0-9a-f]{64}) [ *](.+)", text)
-        if not entry or entry[2] not in NAMES or entry[2] in listed:
+        entry = re.fullmatch(r"(?P<checksum>[0-9a-f]{64}) [ *](?P<name>.+)", text)
+        if not entry or entry["name"] not in NAMES or entry["name"] in listed:
             raise UsageError(f"{bundle / SUMS} was changed: unexpected line {line(text, 120)!r}")
-        listed[entry[2]] = entry[1]
+        listed[entry["name"]] = entry["checksum"]
+    return listed
+
+
+def _check_files(bundle: Path) -> None:
+    listed = _listed_checksums(bundle)
     present = _entries(bundle)
     faults = [f"{name} is missing" for name in sorted({*listed, BASELINE, CANDIDATE, VERDICT, *PAGES} - present)]
     for name in sorted(present):

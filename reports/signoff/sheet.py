@@ -22,6 +22,7 @@ from reports.text import line, markdown, markdown_table, plural
 
 #: Rows of a list of changes that are shown at once; signoff.html and verdict.json have them all.
 MOST = 12
+STACK_CHANGES = "Stack changes"
 
 REASONS: dict[Kind, str] = {
     "failure": "fails",
@@ -99,6 +100,7 @@ def _terms(verdict: Verdict) -> str:
 
 def sections(verdict: Verdict) -> list[Section]:
     old, new = verdict.baseline, verdict.candidate
+    both_sides = ["", "Baseline", "Candidate"]
     stack = _side_by_side(old.stack, new.stack)
     differing = [["run", old.id, new.id], ["started", old.started, new.started]]
     differing += [[key, before, after] for key, before, after in stack if before != after]
@@ -113,10 +115,8 @@ def sections(verdict: Verdict) -> list[Section]:
         _by_cause("Blocking", changes["blocking"]),
         Section("Missing evidence", ["Gap", "Next step"], [[gap, advice.for_gap(gap)] for gap in verdict.gaps]),
         _by_cause("Cannot be judged", changes["unjudged"]),
-        Section("Stack changes", ["", "Baseline", "Candidate"], differing),
-        Section(
-            "Results, and whose kernels passed", ["", "Baseline", "Candidate"], _side_by_side(old.results, new.results)
-        ),
+        Section(STACK_CHANGES, both_sides, differing),
+        Section("Results, and whose kernels passed", both_sides, _side_by_side(old.results, new.results)),
         Section("Scope", ["Field", "Value"], [[key, _words(value)] for key, value in scope.items() if value]),
         Section("Waivers", ["Entry", "Effect", "For", "Owner, ticket and reason"], waivers),
         _by_cause("Waived", changes["waived"]),
@@ -192,7 +192,10 @@ def _extent(group: list[Change]) -> str:
     dtypes: dict[str, set[str]] = defaultdict(set)
     for change in group:
         dtypes[change.op].add(change.dtype)
-    ops = [" in ".join(filter(None, [op, ", ".join(sorted(dtypes[op] - {""}))])) for op in sorted(dtypes)]
+    ops = []
+    for op in sorted(dtypes):
+        named = ", ".join(sorted(dtypes[op] - {""}))
+        ops.append(" in ".join(filter(None, [op, named])))
     return f"{count:,} cases of {'; '.join(ops)}, such as {group[0].id}"
 
 
@@ -231,7 +234,7 @@ def as_text(verdict: Verdict) -> str:
 def _lines(section: Section, row: list[str]) -> list[str]:
     """Each starts with a dash or a label, since a CI runner obeys some beginnings."""
     cells = [line(cell, 2000) for cell in row]
-    if section.title == "Stack changes":
+    if section.title == STACK_CHANGES:
         key, old, new = cells
         return [f"- {key}: {old or '-'} -> {new or '-'}"]
     inline = 1 if section.head[0] in ("", "Gap") else 2

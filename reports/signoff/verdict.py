@@ -78,7 +78,8 @@ def decide(baseline: Run, candidate: Run, waivers: list[Waiver], scope: Scope | 
     comparison = Comparison(baseline, candidate, options)
     changes = comparison.changes
     uses = _waive(changes, waivers, candidate, options)
-    gaps = evidence.gaps(comparison, scope or Scope()) + _doubts(comparison, scope or Scope(), options)
+    required = scope or Scope()
+    gaps = evidence.gaps(comparison, required) + _doubts(comparison, required, options)
     before, after = _side(baseline), _side(candidate)
     notes = [f"the candidate's own run is blocked: {blocker}" for blocker in candidate.blockers]
     if before.stack == after.stack and any(change.kind == "fixed" for change in changes):
@@ -93,7 +94,7 @@ def decide(baseline: Run, candidate: Run, waivers: list[Waiver], scope: Scope | 
         scope=scope,
         baseline=before,
         candidate=after,
-        subjects=_subjects(evidence.required_part(candidate, scope or Scope())),
+        subjects=_subjects(evidence.required_part(candidate, required)),
         compared=comparison.compared,
         timed=len(comparison.noise),
         noise=round(100 * (median(comparison.noise or [1]) - 1)),
@@ -155,14 +156,18 @@ def _waive(changes: list[Change], waivers: list[Waiver], candidate: Run, options
         if use.excused:
             use.why_not = ""
         uses.append(use)
-    # What is excused in an eager call is the same fault in a graph. One that shows only there is not.
+    _waive_in_other_modes(changes, uses)
+    return uses
+
+
+def _waive_in_other_modes(changes: list[Change], uses: list[WaiverUse]) -> None:
+    """What is excused in an eager call is the same fault in a graph. One that shows only there is not."""
     excused = {(change.backend, change.device, change.id, change.waive_as): change.waiver for change in changes}
     for change in changes:
         eager_twin = split_mode(change.backend)[0], change.device, change.id, change.waive_as
         if change.waiver is None and (twin_number := excused.get(eager_twin)):
             change.waiver = twin_number
             uses[twin_number - 1].excused += 1
-    return uses
 
 
 def _side(run: Run) -> Side:

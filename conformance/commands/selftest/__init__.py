@@ -125,9 +125,9 @@ def work(scratch: Path, seed: int, depth: Depth, specimen: str) -> Result:
 
 
 def main(args: argparse.Namespace) -> Exit:
-    from conformance.harness.context import cores
     from conformance.harness.runtime import HOST_ENVIRONMENT, die_with_parent
     from conformance.harness.supervisor import PRELOADED, Supervisor
+    from reports.bulk import cores
 
     with tempfile.TemporaryDirectory() as leases:
         # Simulated cards of its own, so that it neither waits for a run nor disturbs one.
