@@ -16,13 +16,13 @@ from typing import NamedTuple, TypeVar, cast
 
 from msgspec import json
 
-from reports import bulk, models, outline, store
+from reports import bulk, models, store
 from reports.details import DETAILS
 from reports.draft import EDGES, Draft
 from reports.history import Recorder
 from reports.matrix import Answer, Column, Matrix, Night, Row, Source, Visit
 from reports.outcome import gaps
-from reports.outline import SILENT, Card, CardOutline, Outline, Product, RowKey, RowResults
+from reports.outline import SILENT, Card, CardOutline, Outline, Product, RowKey, RowResults, outline_of, read_outline
 from reports.record import AREAS, FAILURES, FORMAT, Run, Stack, by_device, split_mode, stood_for
 
 #: Bytes of records from which other processes repay their start.
@@ -44,18 +44,18 @@ def merge(directories: Iterable[Path], *, parallel: bool = False) -> Matrix:
     is_large = sum(map(store.size, paths)) >= PARALLEL_FROM
     shared = _Shared()
     found = {}
-    with bulk.mapped(outline.read, paths, parallel=parallel and is_large) as outlines:
-        for path, brief in zip(paths, outlines, strict=True):
-            found[brief.run.id, brief.run.stack.host] = shared.within(brief), path
+    with bulk.mapped(read_outline, paths, parallel=parallel and is_large) as outlines:
+        for path, outline in zip(paths, outlines, strict=True):
+            found[outline.run.id, outline.run.stack.host] = shared.within(outline), path
     newest_first = sorted(found.values(), key=lambda pair: _age(pair[0].run), reverse=True)
-    stacks = [brief.run.stack for brief, _ in newest_first]
+    stacks = [outline.run.stack for outline, _ in newest_first]
     columns = {_stack_key(stack, backend) for stack in stacks for backend in stack.backends}
     merger = _Merger(len(columns), shared)
-    for brief, path in newest_first:
-        if merger.needs_in_full(brief):
+    for outline, path in newest_first:
+        if merger.needs_in_full(outline):
             merger.add(store.load(path))
         else:
-            merger.add_outline(brief)
+            merger.add_outline(outline)
     return merger.finish()
 
 
@@ -85,13 +85,13 @@ class _Shared:
     def __call__(self, value: H) -> H:
         return cast(H, self.values.setdefault(value, value))
 
-    def within(self, brief: Outline) -> Outline:
-        for card in brief.cards:
+    def within(self, outline: Outline) -> Outline:
+        for card in outline.cards:
             card.catalogue, card.listed, card.silent = self(card.catalogue), self(card.listed), self(card.silent)
             card.findings = {self(reason): self(ids) for reason, ids in card.findings.items()}
-        for product, rows in brief.rows.items():
-            brief.rows[product] = {self(row): self(result) for row, result in rows.items()}
-        return brief
+        for product, rows in outline.rows.items():
+            outline.rows[product] = {self(row): self(result) for row, result in rows.items()}
+        return outline
 
 
 class _Night(NamedTuple):
@@ -113,10 +113,10 @@ class _Merger:
         self.recorder = Recorder()
         self.met: set[tuple[Product, Card]] = set()  #: The cards whose newest stack is known.
 
-    def needs_in_full(self, brief: Outline) -> bool:
+    def needs_in_full(self, outline: Outline) -> bool:
         """Whether a run has a card, a catalogue, a result or a case that no newer run has."""
-        for card in brief.cards:
-            draft = self.drafts.get((card.product, _stack_key(brief.run.stack, card.product.backend)))
+        for card in outline.cards:
+            draft = self.drafts.get((card.product, _stack_key(outline.run.stack, card.product.backend)))
             if draft is None or card.card not in draft.seen:
                 return True
             if card.catalogue and not draft.catalogue:
@@ -125,31 +125,31 @@ class _Merger:
                 return True
         return False
 
-    def add_outline(self, brief: Outline) -> None:
+    def add_outline(self, outline: Outline) -> None:
         """Enter a run into the histories, and its answers into the columns."""
-        run, index = brief.run, len(self.runs)
+        run, index = outline.run, len(self.runs)
         started = store.moment(run.started).strftime("%Y-%m-%dT%H:%M:%SZ")
         stack, settings = run.stack, run.settings
         self.runs.append(Source(run.id, started, stack.host, stack.revision, settings.depth, settings.seed))
-        for card in brief.cards:
+        for card in outline.cards:
             draft = self.draft(run, card.product)
             history = self.histories[card.product]
             if not history or history[-1].run != index:
-                history.append(_Night(index, draft, brief.rows[card.product], []))
+                history.append(_Night(index, draft, outline.rows[card.product], []))
             history[-1].visits.append(self.recorder.visit(card))
-            for answer in brief.answers:
+            for answer in outline.answers:
                 if answer.backend == card.product.backend:
                     draft.hear(card.card, Answer(answer, index))
 
     def add(self, run: Run) -> None:
         """Enter a run into the histories, and what no newer run has into the cells."""
         index = len(self.runs)
-        brief = self.shared.within(outline.of(run))
-        self.add_outline(brief)
+        outline = self.shared.within(outline_of(run))
+        self.add_outline(outline)
         cases_of = by_device(run.cases)
         run_gaps = gaps(run)
-        blockers = models.other_blockers(run.blockers, brief.answers)
-        for card in brief.cards:
+        blockers = models.other_blockers(run.blockers, outline.answers)
+        for card in outline.cards:
             cases = cases_of.get((card.product.backend, card.device), [])
             if not self.recorder.knows(card.listed):
                 self.recorder.learn(cases)

@@ -64,16 +64,16 @@ class Outline(Struct):
 
 
 @bulk.uncollected()
-def read(directory: Path) -> Outline:
+def read_outline(directory: Path) -> Outline:
     run = store.skim(directory)
-    outline = of(run)
+    outline = outline_of(run)
     # Much cheaper than the check itself, since the cards share their sets of ids.
     if sum(len(card.listed) for card in outline.cards) < len(run.cases):
         store.refuse_repeats(run, directory)
     return outline
 
 
-def of(run: Run) -> Outline:
+def outline_of(run: Run) -> Outline:
     """Of each case it reads only the fields of `Brief`."""
     cards = []
     by_product: dict[Product, list[Brief]] = defaultdict(list)

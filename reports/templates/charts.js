@@ -29,7 +29,9 @@ function overview(lines, columns) {
   $("margins").hidden = !drawn.length;
   const width = Math.min(Math.max($("plot").clientWidth, 280), 960);
   // On a phone each name goes above its line.
-  const [left, pitch, label] = width < 600 ? [28, 36, { x: 0, dy: -11 }] : [250, 22, { x: 236, dy: 4, "text-anchor": "end" }];
+  const narrow = { left: 28, pitch: 36, label: { x: 0, dy: -11 } };
+  const wide = { left: 250, pitch: 22, label: { x: 236, dy: 4, "text-anchor": "end" } };
+  const { left, pitch, label } = width < 600 ? narrow : wide;
   const x = (ratio) => left + (width - left - 28) * along(ratio);
   const height = 28 + pitch * drawn.length;
   $("plot").replaceChildren(chart(width, height, "Largest error over bound of each row", axis(x, 18, height, 11),
@@ -39,7 +41,8 @@ function overview(lines, columns) {
         svg("line", { x1: x(LOW), x2: x(HIGH), y1: y, y2: y }),
         svg("text", { ...label, y }, rowName(rows)),
         measured(rows).filter((column) => plotted.includes(column)).map((column) => {
-          const [ratio, status] = [ratioOf(rows, column), worstOf(cellsOf(rows, column).map((cell) => cell.status))];
+          const ratio = ratioOf(rows, column);
+          const status = worstOf(cellsOf(rows, column).map((cell) => cell.status));
           return [
             mark(x(ratio), y, status, `${fullName(column)}: ${times(ratio)}`),
             svg("text", { x: x(ratio) + 5, y: y + 8, class: "number" }, number(column)),

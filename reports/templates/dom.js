@@ -8,7 +8,8 @@ const FAILURES = ["failed", "error", "crashed", "timeout"];
 
 function fill(node, attributes, children) {
   for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
-  node.append(...children.flat(Infinity).filter(Boolean).map((child) => (typeof child === "string" ? plain(child) : child)));
+  const present = children.flat(Infinity).filter(Boolean);
+  node.append(...present.map((child) => (typeof child === "string" ? plain(child) : child)));
   return node;
 }
 const html = (tag, attributes, ...children) => fill(document.createElement(tag), attributes, children);
@@ -28,7 +29,9 @@ const factList = (facts) => html("dl", {}, facts.filter(([, value]) => value).ma
 
 function times(ratio) {
   if (ratio >= 1e30) return "not finite";
-  return ratio >= 1e4 ? ratio.toExponential(1) : String(+ratio.toPrecision(Math.abs(ratio - 1) < 0.01 ? 6 : 3));
+  if (ratio >= 1e4) return ratio.toExponential(1);
+  const digits = Math.abs(ratio - 1) < 0.01 ? 6 : 3; // Never rounded onto the other side of 1.
+  return String(Number(ratio.toPrecision(digits)));
 }
 const plural = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
 const unique = (values) => [...new Set(values)];

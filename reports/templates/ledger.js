@@ -2,10 +2,13 @@
 const { ledger } = matrix;
 function remembered(compute) {
   const known = new Map();
-  return (key) => (known.has(key) ? known : known.set(key, compute(key))).get(key);
+  return (key) => {
+    if (!known.has(key)) known.set(key, compute(key));
+    return known.get(key);
+  };
 }
-const members = remembered((set) =>
-  new Set(ledger.sets[set].flatMap(([start, stop]) => Array.from({ length: stop - start }, (_, step) => start + step))));
+const range = ([start, stop]) => Array.from({ length: stop - start }, (_, step) => start + step);
+const members = remembered((set) => new Set(ledger.sets[set].flatMap(range)));
 const caseId = (number) => ledger.cases[number][1];
 const caseNumbers = new Map(ledger.cases.map(([, id], number) => [id, number]));
 const byRow = matrix.rows.map(() => []);
@@ -20,7 +23,8 @@ const nightsOn = (column) => matrix.histories[column.history].filter((night) => 
 // Each case's findings in any run of a column, even those that are mended by now.
 const findingsOf = remembered((column) => {
   const found = new Map();
-  for (const index of unique(nightsOn(column).flatMap((night) => night.visits.flatMap((visit) => visit.findings)))) {
+  const visits = nightsOn(column).flatMap((night) => night.visits);
+  for (const index of unique(visits.flatMap((visit) => visit.findings))) {
     const finding = ledger.findings[index];
     for (const number of members(finding.cases)) found.set(number, [...(found.get(number) ?? []), finding]);
   }
@@ -59,8 +63,12 @@ const tracksOf = remembered((column) => {
 // How some cases stood on one card after each run of any of them. Only a case that runs again is mended.
 function replay(track, numbers) {
   const within = remembered((set) => numbers.filter((number) => members(set).has(number)));
-  const [standing, seen, broken, steps] = [new Map(), new Set(), new Set(), []];
-  let [catalogue, retired] = [track[0].catalogue, 0];
+  const standing = new Map(); // The finding of each case that did not pass when it last ran.
+  const seen = new Set();
+  const broken = new Set(); // The cases that have failed, and not passed since.
+  const steps = [];
+  let { catalogue } = track[0];
+  let retired = 0;
   for (const visit of track) {
     if (visit.catalogue !== catalogue && members(visit.catalogue).size) {
       for (const number of within(catalogue).filter((each) => !members(visit.catalogue).has(each))) {
@@ -99,7 +107,8 @@ function standings(column, numbers) {
     const last = its.findLastIndex(({ night }) => matrix.columns[night.column] === column);
     return its.slice(0, last + 1).map((step) => ({ ...step, card }));
   });
-  const [latest, after] = [[], new Map()];
+  const latest = []; // By card.
+  const after = new Map();
   for (const { card, status, night } of steps.sort((one, other) => other.night.run - one.night.run)) {
     latest[card] = status;
     after.set(night.run, worstOf(latest));

@@ -1,5 +1,7 @@
 // The table: it follows the address, and the controls only change the address.
-const [STRIP, CAUSES, PRINTED_COLUMNS] = [10, 3, 4];
+const RUNS_IN_STRIP = 10;
+const CAUSES_AT_ONCE = 3;
+const PRINTED_COLUMNS = 4;
 const tableLines = [...$("matrix").querySelectorAll("[data-rows], [data-model]")];
 const rowsOf = (line) => line.dataset.rows.split(",").map(Number);
 const linkIn = (line, column) => line.cells[matrix.columns.indexOf(column) + 1].querySelector("a");
@@ -55,7 +57,7 @@ function decorate(line, column, chosen) {
   link.href = address({ ...chosen, ...panelOf(line, column) });
   if (line.dataset.model) return;
   if (!link.querySelector(".strip")) {
-    const statuses = matrix.runs.length > 1 ? standings(column, casesOf(rowsOf(line))).slice(-STRIP) : [];
+    const statuses = matrix.runs.length > 1 ? standings(column, casesOf(rowsOf(line))).slice(-RUNS_IN_STRIP) : [];
     const label = `After the latest runs: ${statuses.join(", ")}`;
     const strip = html("span", { class: "strip", title: label }, statuses.length > 1 && statuses.map((status) => MARKS[status]));
     link.querySelector("small").after(strip);
@@ -73,7 +75,8 @@ function showTable(chosen) {
   for (const line of lines) columns.forEach((column) => decorate(line, column, chosen));
   showColumns($("matrix"), columns);
   for (const body of $("matrix").tBodies) body.hidden = !body.querySelector("tr:not(.area, [hidden])");
-  $("shown").value = `${lines.length} of ${plural(candidates.length, "row")}, ${columns.length} of ${plural(matrix.columns.length, "stack")}`;
+  const share = (part, whole, noun) => `${part.length} of ${plural(whole.length, noun)}`;
+  $("shown").value = `${share(lines, candidates, "row")}, ${share(columns, matrix.columns, "stack")}`;
   $("printed").textContent = plain([$("shown").value, ...Object.entries(chosen).map((pair) => pair.join(": "))].join("; "));
   const draw = () => overview(lines.filter((line) => line.dataset.rows).map(rowsOf), columns);
   draw();
@@ -106,14 +109,15 @@ function showCauses() {
     .filter(({ result }) => FAILURES.includes(result.status));
   const causeOf = ({ result }) => result.cause || result.diagnosis?.cause || result.message.split("\n")[0];
   const hardening = (group) => group.every(({ result }) => result.reach === "hardening");
-  const groups = [...Map.groupBy(failing, causeOf).values()].sort((one, other) => hardening(one) - hardening(other) || other.length - one.length);
+  const groups = [...Map.groupBy(failing, causeOf).values()];
+  groups.sort((one, other) => hardening(one) - hardening(other) || other.length - one.length);
   fill($("causes"), {}, paged(groups, (group) => {
     const { column, row, result } = group[0];
     const href = address({ stack: column.key, op: opKey(matrix.rows[row]), case: result.id });
     const ops = unique(group.map((each) => each.result.op || each.result.area));
     const cards = unique(group.map((each) => cardName(each.column)));
     return html("li", {}, html("a", { href }, causeOf(group[0]) || result.status), ` in ${some(ops, 3)} on ${some(cards, 2)}`);
-  }, CAUSES));
+  }, CAUSES_AT_ONCE));
 }
 
 function offer(name, values) {

@@ -1,5 +1,8 @@
 // The panel of one cell: a model's answer, or an op's cases and history.
-const [CASES_AT_ONCE, PERIODS_AT_ONCE, LANES_AT_ONCE, CARDS_NAMED] = [20, 6, 8, 8];
+const CASES_AT_ONCE = 20;
+const PERIODS_AT_ONCE = 6;
+const LANES_AT_ONCE = 8;
+const CARDS_NAMED = 8;
 
 // The first few nodes, and a button for more.
 function paged(items, draw, count) {
@@ -101,13 +104,15 @@ function caseItem(column, number, isOpen) {
 }
 
 function caseList(column, numbers, linked) {
+  // Passes come last, and of them first those that did not always pass.
   const rank = remembered((number) => {
     const status = worstOf(statusesOf(column, number));
-    const passes = ORDER.length + (findingsOf(column).has(number) ? 0 : 1);
-    return [status === "passed" ? passes : ORDER.indexOf(status), entriesOf(column).get(number)?.[0].case.ratio ?? 0];
+    if (status !== "passed") return ORDER.indexOf(status);
+    return findingsOf(column).has(number) ? ORDER.length : ORDER.length + 1;
   });
-  const sorted = numbers.toSorted((one, other) => rank(one)[0] - rank(other)[0] || rank(other)[1] - rank(one)[1]);
-  const worstFails = sorted.length && rank(sorted[0])[0] < ORDER.length;
+  const ratio = (number) => entriesOf(column).get(number)?.[0].case.ratio ?? 0;
+  const sorted = numbers.toSorted((one, other) => rank(one) - rank(other) || ratio(other) - ratio(one));
+  const worstFails = sorted.length && rank(sorted[0]) < ORDER.length;
   const first = linked ?? (worstFails || sorted.length === 1 ? sorted[0] : null);
   const listed = first == null ? sorted : unique([first, ...sorted]);
   return paged(listed, (number) => caseItem(column, number, number === first), CASES_AT_ONCE);
@@ -118,11 +123,13 @@ function opPanel(column, chosen, width) {
     opKey(matrix.rows[row]) === chosen.op && [undefined, matrix.rows[row].dtype].includes(chosen.of));
   const cells = cellsOf(rows, column);
   if (!cells.length) return null;
-  const [all, fitting] = [matching(rows, column, {}), matching(rows, column, chosen)];
+  const all = matching(rows, column, {});
+  const fitting = matching(rows, column, chosen);
   const { text, status, ...unfiltered } = chosen;
   const count = (each) => cells.reduce((sum, cell) => sum + (cell.counts[each] ?? 0), 0);
   const allLanes = lanes(column, casesOf(rows));
-  const [ratio, errors] = [ratioOf(rows, column), timeline(rows, allLanes, width)];
+  const ratio = ratioOf(rows, column);
+  const errors = timeline(rows, allLanes, width);
   const linked = caseNumbers.get(chosen.case);
   return [rowName(rows),
     html("p", {}, ORDER.filter(count).map((each) => [badge(each), ` ${count(each).toLocaleString("en")}\u2003`])),

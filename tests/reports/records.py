@@ -15,6 +15,9 @@ SPEED = "swiglu/speed/dtype=bfloat16,tokens=4096"
 IDS = [SWIGLU, "swiglu/values/dtype=float16,width=64", SPEED, DENSE, "attention/dense/dtype=float32,keys=129"]
 IDS += [f"{area}/basic" for area in released.AREAS if area not in ("swiglu", "attention")]
 
+#: The ways to write files from stored runs.
+WRITERS = ["report", "merge", "signoff"]
+
 HOSTILE = '=1+1</script><img src=x onerror="window.hit=1">|[a](http://127.0.0.1:1/) `*_'
 HOSTILE += "\x1b[31m\x1b]0;t\x07\x00]]>\u202e\r\n# z\n::error::z\n  ::stop::z ##[error]z"
 
@@ -111,6 +114,16 @@ def saved(folder, *runs):
     for run in runs:
         store.save(run, folder / run.id)
     return [folder / run.id for run in runs]
+
+
+def command_line(command, old, new, out):
+    """For one of `WRITERS`."""
+    arguments = {
+        "report": ["report", new],
+        "merge": ["report", old, new],
+        "signoff": ["signoff", "--baseline", old, "--candidate", new],
+    }[command]
+    return [*map(str, arguments), "--out", str(out)]
 
 
 def reseal(directory):

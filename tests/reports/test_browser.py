@@ -13,6 +13,7 @@ from tests.reports.records import (
     WRONG,
     answered,
     change,
+    command_line,
     hostile_run,
     make_run,
     only,
@@ -262,8 +263,7 @@ def test_every_column_fits_on_paper(visit, month):
 
 
 def sign_off(folder, baseline, candidate):
-    old, new = map(str, saved(folder, baseline, candidate))
-    assert main(["signoff", "--baseline", old, "--candidate", new, "--out", str(folder / "bundle")]) == 1
+    assert main(command_line("signoff", *saved(folder, baseline, candidate), folder / "bundle")) == 1
     return folder / "bundle/signoff.html"
 
 

@@ -10,18 +10,7 @@ import pytest
 
 from conformance.cli import main
 from reports.outcome import UsageError
-from tests.reports.records import DENSE, IDS, WRONG, change, hostile_run, make_run, saved
-
-WRITERS = ["report", "merge", "signoff"]
-
-
-def words(command, old, new, out):
-    arguments = {
-        "report": ["report", new],
-        "merge": ["report", old, new],
-        "signoff": ["signoff", "--baseline", old, "--candidate", new],
-    }[command]
-    return [*map(str, arguments), "--out", str(out)]
+from tests.reports.records import DENSE, IDS, WRITERS, WRONG, change, command_line, hostile_run, make_run, saved
 
 
 def unguarded(name, *arguments):
@@ -36,13 +25,13 @@ def unguarded(name, *arguments):
 def test_an_unusable_out_is_wrong_usage(tmp_path, command, out):
     (tmp_path / "file").touch()
     with pytest.raises(UsageError, match="cannot use"):
-        unguarded(*words(command, *saved(tmp_path, make_run(1), make_run(2)), tmp_path / out))
+        unguarded(*command_line(command, *saved(tmp_path, make_run(1), make_run(2)), tmp_path / out))
 
 
 @pytest.mark.parametrize("command", WRITERS)
 def test_an_unusable_input_is_wrong_usage(tmp_path, command):
     with pytest.raises(UsageError):
-        unguarded(*words(command, *saved(tmp_path, make_run(1)), tmp_path / ("x" * 300), tmp_path / "out"))
+        unguarded(*command_line(command, *saved(tmp_path, make_run(1)), tmp_path / ("x" * 300), tmp_path / "out"))
 
 
 @pytest.mark.parametrize("command", WRITERS)
@@ -53,7 +42,7 @@ def test_a_full_disk_is_not_wrong_usage(tmp_path, monkeypatch, command):
     runs = saved(tmp_path, make_run(1), make_run(2))
     monkeypatch.setattr("os.replace", full)
     with pytest.raises(OSError, match="No space left"):
-        unguarded(*words(command, *runs, tmp_path / "out"))
+        unguarded(*command_line(command, *runs, tmp_path / "out"))
 
 
 def commanding(day):
@@ -72,7 +61,7 @@ def commanding(day):
 @pytest.mark.parametrize("command", WRITERS)
 @pytest.mark.parametrize("make", [commanding, hostile_run])
 def test_no_printed_line_is_a_command_to_a_ci_runner(tmp_path, capsys, command, make):
-    assert main(words(command, *saved(tmp_path, make(1), make(2)), tmp_path / "out")) == 1
+    assert main(command_line(command, *saved(tmp_path, make(1), make(2)), tmp_path / "out")) == 1
     printed = capsys.readouterr().out
     assert "::" in printed
     assert not re.search(r"^\s*(::|=1\+1)|##(vso)?\[", printed, re.M)
@@ -87,7 +76,7 @@ def test_no_secret_in_a_stored_record_is_published(tmp_path, capsys, command):
     change(run, IDS[0], notes={"log": secret}, kernels={secret: True})
     run.problems = run.answers = [secret]
     run.stack.backends["cuda"].reason = secret
-    assert main(words(command, *saved(tmp_path, make_run(1), run), tmp_path / "out")) == 1
+    assert main(command_line(command, *saved(tmp_path, make_run(1), run), tmp_path / "out")) == 1
     published = [path.read_text() for path in (tmp_path / "out").rglob("*") if path.is_file()]
     everything = capsys.readouterr().out + "".join(published)
     assert "http://***@proxy" in everything

@@ -10,7 +10,7 @@ import pytest
 from conformance.cli import main
 from reports import journal, schema, store
 from reports.outcome import gaps
-from tests.reports.records import DENSE, WRONG, change, make_run, saved
+from tests.reports.records import DENSE, WRITERS, WRONG, change, command_line, make_run, saved
 
 GOOD = msgspec.json.encode(make_run())
 
@@ -47,17 +47,11 @@ def edited(**fields):
     ],
     ids=range(11),
 )
-@pytest.mark.parametrize("command", ["report", "merge", "signoff"])
+@pytest.mark.parametrize("command", WRITERS)
 def test_an_unreadable_record_gets_one_line_and_exit_2(tmp_path, capsys, content, words, command):
     (good,) = saved(tmp_path, make_run(2))
     store.write(tmp_path / "bad/results.json", content)
-    bad = tmp_path / "bad"
-    arguments = {
-        "report": ["report", bad],
-        "merge": ["report", good, bad],
-        "signoff": ["signoff", "--baseline", good, "--candidate", bad],
-    }[command]
-    assert main([*map(str, arguments), "--out", str(tmp_path / "out")]) == 2
+    assert main(command_line(command, good, tmp_path / "bad", tmp_path / "out")) == 2
     (message,) = capsys.readouterr().err.splitlines()
     assert words in message
     assert not (tmp_path / "out").exists()
