@@ -1,6 +1,5 @@
 """What is settled before any case runs: what the controller tells its workers, and what they collect."""
 
-import os
 import pickle
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,15 +8,12 @@ import msgspec
 
 from conformance.harness.options import Options
 from conformance.harness.survey import Installation
+from reports.bulk import cores
 from reports.record import Case, Stack
 
 FILE = "context.pickle"
 #: More workers than this on the host itself cost more in start-up and memory than they save.
 HOST_WORKERS = 4
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 @dataclass
