@@ -79,9 +79,9 @@ def skipping(count: int) -> Measured:
         return run(*(f"--backend={name}" for name in names), way=[COMMAND, "run"], memory=True)
 
 
-def bare() -> Measured:
+def bare(processes: int) -> Measured:
     with mock.patch.dict(os.environ, HOST_ENVIRONMENT):
-        return measure([sys.executable, "-m", "benchmarks.bare", *KERNEL_AREAS])
+        return measure([sys.executable, "-m", "benchmarks.bare", str(processes), *KERNEL_AREAS])
 
 
 def report(cards: int, count: int = 1) -> Measured:
@@ -116,7 +116,8 @@ BENCHMARKS: dict[str, Callable[[], Measured]] = {
     "Area `model`, with `--model llama-3.1-8b`": partial(run, "--area=model", "--model=llama-3.1-8b"),
     "Area `model`, with `--model deepseek-v3`": partial(run, "--area=model", "--model=deepseek-v3", memory=True),
     "Kernel areas": partial(run, *(f"--area={name}" for name in KERNEL_AREAS)),
-    "Kernel areas in a bare loop": bare,
+    "Kernel areas in a bare loop": partial(bare, 1),
+    "Kernel areas in a bare loop, on two cores": partial(bare, 2),
     **{f"Area `swiglu`, simulated cards: {count}": partial(on_cards, count) for count in (1, 2, 8)},
     **{f"Every case skipped, backends: {count}": partial(skipping, count) for count in (1, 10)},
     "`--help`": lambda: measure([COMMAND, "run", "--help"]),
@@ -128,6 +129,7 @@ BENCHMARKS: dict[str, Callable[[], Measured]] = {
     "`report`, 1 run of 8 cards": partial(report, 8),
     "`report`, 1,000 runs": partial(report, 1, 1000),
     "`report`, 100 runs of 8 cards": partial(report, 8, 100),
+    "`report`, 1,000 runs of 8 cards": partial(report, 8, 1000),
     "`signoff`": lambda: sign_off(1, next(folders)),
     "`signoff`, 8 cards": lambda: sign_off(8, next(folders)),
     "`signoff`, warm nox": lambda: sign_off(1, next(folders), [NOX, "-s", "signoff", "--"]),

@@ -138,13 +138,17 @@ def _tag(case: Case) -> str:
     return case.status
 
 
+def _own_labels(result: Any) -> list[Any]:
+    """Those of allure-pytest's that the record has nothing to say about."""
+    return [label for label in result.labels if label.name in ("thread", "framework", "language")]
+
+
 def describe(result: Any, case: Case, stack: Stack) -> None:
-    """Make allure-pytest's `TestResult` say what the record says, before it is written."""
+    """Make allure-pytest's `TestResult` say what the record says, for that plugin's own writer."""
     from allure_commons.model2 import Label, Parameter, StatusDetails
 
     fields = _fields(case, stack)
-    kept = [label for label in result.labels if label.name in ("thread", "framework", "language")]
-    fields["labels"] = [*kept, *(Label(**label) for label in fields["labels"])]
+    fields["labels"] = [*_own_labels(result), *(Label(**label) for label in fields["labels"])]
     fields["parameters"] = [Parameter(**parameter) for parameter in fields["parameters"]]
     fields["statusDetails"] = StatusDetails(**fields["statusDetails"]) if "statusDetails" in fields else None
     for name, value in fields.items():
@@ -152,12 +156,15 @@ def describe(result: Any, case: Case, stack: Stack) -> None:
             setattr(result, name, value)
 
 
-def write(result: Any, directory: Path) -> None:
-    """Write a described `TestResult` under its own uuid, so that `complete` need not open it."""
+def write(result: Any, case: Case, stack: Stack, directory: Path) -> None:
+    """Write a `TestResult` as the record has it, under its own uuid, so that `complete` need not open it."""
     import attr
 
-    fields = attr.asdict(result, filter=lambda _, value: bool(value) or value is False)
-    store.write(directory / _file_name(result.uuid), msgspec.json.encode(fields))
+    # What is left are its times, and the steps and attachments of a test that has any.
+    rest = attr.evolve(result, labels=[], parameters=[], statusDetails=None)
+    fields = attr.asdict(rest, filter=lambda _, value: bool(value) or value is False) | _fields(case, stack)
+    fields["labels"] = [*map(vars, _own_labels(result)), *fields["labels"]]
+    store.write(directory / _file_name(fields["uuid"]), msgspec.json.encode(fields))
 
 
 def complete(run: Run, directory: Path) -> None:

@@ -14,9 +14,10 @@ from reports.record import Case
 
 
 def attach(config: pytest.Config, context: RunContext, row_in_hand: Callable[[], Case | None]) -> None:
-    plugins: list[object] = [Writer(context, row_in_hand)]
-    # With --alluredir, allure-pytest has registered its own listener.
-    if not config.getoption("allure_report_dir", None):
+    # With --alluredir, allure-pytest has registered its own listener and writer.
+    has_alluredir = bool(config.getoption("allure_report_dir", None))
+    plugins: list[object] = [Writer(context, row_in_hand, has_alluredir)]
+    if not has_alluredir:
         listener = ResultsOnly(config)
         config.pluginmanager.register(listener, "conformance-allure")
         plugins.append(listener)
@@ -35,12 +36,13 @@ class ResultsOnly(AllureListener):  # type: ignore[misc]
 
 
 class Writer:
-    def __init__(self, context: RunContext, row_in_hand: Callable[[], Case | None]) -> None:
-        self.context, self.row_in_hand = context, row_in_hand
+    def __init__(self, context: RunContext, row_in_hand: Callable[[], Case | None], has_alluredir: bool) -> None:
+        self.context, self.row_in_hand, self.has_alluredir = context, row_in_hand, has_alluredir
 
     @allure_commons.hookimpl  # type: ignore[untyped-decorator]
     def report_result(self, result: TestResult) -> None:
         # Rows without a result here, such as those that never ran, get one when the run ends.
         if (row := self.row_in_hand()) and self.context.directory:
-            allure.describe(result, row, self.context.stack)
-            allure.write(result, self.context.directory / allure.RESULTS)
+            allure.write(result, row, self.context.stack, self.context.directory / allure.RESULTS)
+            if self.has_alluredir:
+                allure.describe(result, row, self.context.stack)

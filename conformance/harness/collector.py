@@ -36,6 +36,14 @@ def lane(assignment: Assignment) -> str:
     return next(iter(lease_names(assignment.installation, assignment.cards[:1])), "")
 
 
+def drop_unused_logging(config: pytest.Config, items: list[pytest.Item]) -> None:
+    """pytest's log capture walks all of torch's loggers six times a case. Only a fixture or an option can want it."""
+    has_fixtures = any(getattr(item, "fixturenames", None) != ["assignment"] for item in items)
+    has_options = any(value for name, value in vars(config.option).items() if name.startswith("log_"))
+    if not has_fixtures and not has_options and config.pluginmanager.has_plugin("logging-plugin"):
+        config.pluginmanager.unregister(name="logging-plugin")
+
+
 class Collector:
     def __init__(self, context: RunContext) -> None:
         self.context = context
@@ -80,7 +88,7 @@ class Collector:
         return found
 
     @pytest.hookimpl(tryfirst=True)
-    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
+    def pytest_collection_modifyitems(self, config: pytest.Config, items: list[pytest.Item]) -> None:
         """Card by card, since acquiring is slow; the cases that need whole cards come after, those with all last."""
         backends = [installation.name for installation in self.context.installations]
         areas = {area: number for number, area in enumerate(AREAS)}
@@ -94,6 +102,7 @@ class Collector:
             return takes_all_cards, lane(assignment), backend, starts_processes, areas.get(spec.area, len(areas))
 
         items[:] = sorted(self.assignments, key=order)
+        drop_unused_logging(config, items)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection_finish(self, session: pytest.Session) -> None:

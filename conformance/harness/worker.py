@@ -1,6 +1,5 @@
 """The pytest hooks and fixtures that run a case, in an xdist worker or in pytest itself."""
 
-import logging
 from collections.abc import Generator
 
 import msgspec
@@ -28,13 +27,6 @@ Hook = Generator[None, None, None]
 ENDINGS = (Exception, pytest.skip.Exception, pytest.fail.Exception)
 
 
-def propagate_torch_logs() -> None:
-    """pytest adds its handlers to every logger that does not propagate, six times a case, and torch has dozens."""
-    for name, logger in logging.root.manager.loggerDict.items():
-        if name.startswith("torch") and isinstance(logger, logging.Logger):
-            logger.propagate = True
-
-
 class Worker:
     run: CaseRun
 
@@ -45,7 +37,6 @@ class Worker:
         self.case: Case | None = None
         self.unreported = False
         torch.set_num_threads(context.threads)
-        propagate_torch_logs()
         if context.directory:
             allure_results.attach(config, context, self._first_row)
 

@@ -1,5 +1,6 @@
 """docs/adding-an-op.md, followed in a copy of the project."""
 
+import json
 import shutil
 import subprocess
 import sys
@@ -110,3 +111,25 @@ def test_a_suite_is_ordinary_pytest(cli, project, workers):
     assert cases["fixtures"].notes == {"fixture": "torch.bfloat16"}
     assert (cases["assert"].rule, cases["assert"].message) == ("copy.exact", "not true: assert 1 + 1 == 3")
     assert (cli.folder / "torn-down").exists()
+
+
+LOGGED_TEST = """
+import allure, logging
+from conformance.harness.catalogue import rule
+
+@rule("copy.exact")
+def test_logged():
+    with allure.step("the step"):
+        logging.warning("the warning")
+"""
+
+
+def test_pytests_log_file_and_alluredir_work(cli, project):
+    (project / "conformance/suites/test_norm_own.py").write_text(LOGGED_TEST)
+    words = "-n0", "--log-file=own.log", "--alluredir=own-allure"
+    assert cli.run("--backend", "cpu", "--case", "norm/logged", "--", *words).status == 0
+    assert "the warning" in (cli.folder / "own.log").read_text()
+    for folder in ("own-allure", "run1/allure-results"):
+        (path,) = (cli.folder / folder).glob("*-result.json")
+        result = json.loads(path.read_bytes())
+        assert (result["name"], result["steps"][0]["name"]) == ("norm/logged", "the step")

@@ -124,11 +124,11 @@ def test_results_from_pytest_are_kept_and_follow_the_record(tmp_path, stock_logg
     run = make_run(cards=1)
     for case in run.cases[:2]:
         result = model2.TestResult(uuid="random", description="from pytest", status="broken")
-        allure.describe(result, case, run.stack)
         if stock_logger:
+            allure.describe(result, case, run.stack)
             AllureFileLogger(tmp_path / allure.RESULTS).report_result(result)
         else:
-            allure.write(result, tmp_path / allure.RESULTS)
+            allure.write(result, case, run.stack, tmp_path / allure.RESULTS)
     views.write_run(change(run, SWIGLU, status="not-run"), tmp_path)
     results = allure_results(tmp_path)
     assert sorted(result["name"] for result in results) == sorted(IDS)
