@@ -16,6 +16,7 @@ def take(specs: list[CaseSpec]) -> None:
     with torch.inference_mode():
         for spec in specs:
             Direct(CpuBackend).take(spec)
+    print(len(specs), "cases")
 
 
 if __name__ == "__main__":
@@ -28,3 +29,4 @@ if __name__ == "__main__":
         process.start()
     for process in processes:
         process.join()
+    sys.exit(any(process.exitcode for process in processes))

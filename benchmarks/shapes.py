@@ -1,6 +1,7 @@
-"""Count each op's distinct shapes and dtypes at the default depth. A device that compiles pays for each."""
+"""`[AREA...]`: count each op's distinct shapes and dtypes at the default depth, which a compiler pays for."""
 
 import contextlib
+import sys
 from collections import defaultdict
 from collections.abc import Hashable
 
@@ -14,9 +15,10 @@ from conformance.harness.options import Options
 from conformance.ops.declaration import declared
 
 if __name__ == "__main__":
+    torch.set_num_threads(1)
     every: dict[str, set[Hashable]] = defaultdict(set)
     serving: dict[str, set[Hashable]] = defaultdict(set)
-    for spec in catalogue(Options()):
+    for spec in catalogue(Options(area=sys.argv[1:])):
         if spec.op not in declared() or not {"device", "draw"}.issuperset(spec.fixtures):
             continue
         device = Direct(CpuBackend)

@@ -62,6 +62,11 @@ def put_live(pool: Tensor, places: tuple[Tensor, ...], rows: Tensor, is_live: Te
         pool[places] = torch.where(is_live.any(), rows, pool[places])
 
 
+def two_to_the(exponents: Tensor) -> Tensor:
+    """Exactly, for whole numbers. torch-xla would compute `exp2` on the host."""
+    return 2.0**exponents if exponents.device.type == "xla" else torch.exp2(exponents)
+
+
 def nibbles(codes: Tensor, dim: int = -1) -> Tensor:
     """4-bit codes in pairs along an axis, the first in the low half of its byte."""
     low, high = codes.unflatten(dim, (-1, 2)).unbind(dim % codes.dim() + 1)

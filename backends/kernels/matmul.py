@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from backends.kernels.common import Kernels, in_pieces
+from backends.kernels.common import Kernels, in_pieces, two_to_the
 
 #: Keeps a row of zeros from being divided by zero.
 SMALLEST_SCALE = 2.0**-100
@@ -16,7 +16,7 @@ def per_element(scales: Tensor, block: int, size: int, dim: int) -> Tensor:
 
 
 def next_power_of_two(t: Tensor) -> Tensor:
-    power = torch.exp2(torch.log2(t).round())
+    power = two_to_the(torch.log2(t).round())
     return torch.where(power < t, 2 * power, power)
 
 

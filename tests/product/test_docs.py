@@ -11,6 +11,8 @@ from nox import registry
 
 import noxfile  # noqa: F401
 from conformance.cli import COMMANDS
+from conformance.harness.catalogue import catalogue
+from conformance.harness.options import Options
 from docs import tables
 
 ROOT = Path(__file__).parents[2]
@@ -103,6 +105,15 @@ def test_every_session_that_the_docs_name_exists():
     assert named <= set(registry.get())
 
 
-def test_the_bare_loop_of_the_benchmarks_runs():
-    printed = subprocess.check_output([sys.executable, "-m", "benchmarks.bare", "rope"], cwd=ROOT, text=True)
-    assert int(printed.split()[0]) > 10
+def benchmark(module, *words):
+    return subprocess.check_output([sys.executable, "-m", f"benchmarks.{module}", *words], cwd=ROOT, text=True)
+
+
+def test_the_bare_loop_of_the_benchmarks_shares_out_every_case():
+    counts = [int(count) for count in re.findall(r"\d+", benchmark("bare", "2", "rope"))]
+    assert (len(counts), sum(counts)) == (2, len(catalogue(Options(area=["rope"]))))
+
+
+def test_the_manual_counts_the_shapes_as_the_benchmark_does():
+    (row,) = [line for line in benchmark("shapes", "rope").splitlines() if "`rope`" in line]
+    assert row in (ROOT / "docs/benchmarks.md").read_text()

@@ -19,6 +19,7 @@ MUST_FIND = {
     ("swiglu", "range.serving"),
     ("geglu", "precision.float32"),
     ("quantize", "range.nan"),
+    ("swiglu", "range.nan"),
     ("to_device", "copy.exact"),
     ("linear", "precision.bound"),
     ("cast", "precision.float32"),
@@ -30,11 +31,15 @@ MAY_FIND = {("swiglu", "range.float32"), ("linear", "precision.float32")}
 DEFECTIVE = ["generator/*exponential_*", "generator/never_high/*", "swiglu/e*", "matmul/linear/dtype=float16,*k=53248"]
 DEFECTIVE += ["matmul/cast/dtype=float32,to=float8_e4m3fn", "matmul/core_linear/*", "sharing/out_of_memory"]
 DEFECTIVE += ["attention/nan*/dtype=bfloat16,op=write_kv_cache"]  # Its write changes the bits of a NaN, as it may.
+DEFECTIVE += ["swiglu/steps/*limit=7.0*"]
+#: The inherited kernels need other helper ops for these than on other devices.
+SOUND = ["matmul/quantize/*power_of_two=true,recipe=wide", "matmul/dequant/*recipe=exact,scheme=mxfp4,*"]
+SOUND += ["moe/empty/*op=route"]
 
 
 def test_the_suite_finds_the_known_defects_and_no_others(cli):
     # Compiling each shape is slow, so the default depth runs only where the defects are.
-    depths = [["--depth", "smoke"], [word for case in DEFECTIVE for word in ("--case", case)]]
+    depths = [["--depth", "smoke"], [word for case in DEFECTIVE + SOUND for word in ("--case", case)]]
     runs = [cli.run("--backend", "xla", *words, PJRT_DEVICE="CPU") for words in depths]
     cases = [case for run in runs for case in run.cases]
     found = {(case.op, case.rule) for case in cases if case.status not in ("passed", "unsupported")}
