@@ -16,3 +16,12 @@ def name_clash() -> str | None:
         if spec and spec.origin and os.path.realpath(spec.origin) != os.path.realpath(os.path.join(root, ours)):
             return f"{spec.origin} hides the suite's own `{name}`: rename it, or take its folder off Python's path"
     return None
+
+
+def version() -> str:
+    from importlib import metadata  # Only now: it would slow the quick commands.
+
+    try:
+        return metadata.version("accel-conformance")
+    except metadata.PackageNotFoundError:
+        return "checkout"

@@ -10,7 +10,7 @@ import threading
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from conformance import name_clash
+from conformance import name_clash, version
 
 #: Each has a module in `conformance.commands` with `configure(parser)` and `main(args) -> Exit`.
 COMMANDS = {
@@ -74,6 +74,7 @@ def prepare_process() -> None:
 
 def dispatch(words: list[str]) -> int:
     parser = Parser(prog="conformance", description="Conformance suite for the accelerators that serve LLMs.")
+    parser.add_argument("--version", action="version", version=version() if "--version" in words else "")
     subparsers = parser.add_subparsers(metavar="COMMAND", required=True)
     for name, summary in COMMANDS.items():
         subparser = subparsers.add_parser(name, help=summary, description=summary, allow_abbrev=False)

@@ -2,9 +2,9 @@
 
 import hashlib
 import platform
-from importlib import metadata
 from pathlib import Path
 
+from conformance import version
 from conformance.harness.survey import Installation
 from reports.record import BackendInfo, CardInfo, Stack
 
@@ -18,13 +18,6 @@ def revision() -> str:
     for path in [ROOT / "markers.py", *sources]:
         digest.update(path.read_bytes())
     return digest.hexdigest()[:12]
-
-
-def version() -> str:
-    try:
-        return metadata.version("accel-conformance")
-    except metadata.PackageNotFoundError:
-        return "checkout"
 
 
 def stack_of(installations: list[Installation]) -> Stack:

@@ -3,6 +3,7 @@ import shlex
 import subprocess
 import sys
 from collections import Counter
+from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -243,3 +244,8 @@ def test_plain_pytest_selects_by_keyword_and_marker(cli):
         ("swiglu/empty", "bfloat16"),
         ("swiglu/empty", "float16"),
     }
+
+
+def test_version_names_the_installed_release(cli):
+    done = cli("--version")
+    assert (done.status, done.stdout.strip()) == (0, metadata.version("accel-conformance"))
