@@ -159,9 +159,6 @@ class Backend(TorchKernels, TorchCollectives):
         if hasattr(self.runtime, "empty_cache"):
             self.runtime.empty_cache()
 
-    def flush(self) -> None:
-        """Start the work that a lazy device has gathered, as an engine does after each layer, without waiting."""
-
     def synchronize(self) -> None:
         """Wait for all queued work, and raise its errors."""
         self.runtime.synchronize()

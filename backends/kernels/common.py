@@ -67,6 +67,11 @@ def two_to_the(exponents: Tensor) -> Tensor:
     return 2.0**exponents if exponents.device.type == "xla" else torch.exp2(exponents)
 
 
+def gathered(t: Tensor, index: Tensor) -> Tensor:
+    """`gather` within each row. torch-xla cannot gather from a batch of none."""
+    return t.gather(1, index) if len(t) else t.new_empty(index.shape)
+
+
 def nibbles(codes: Tensor, dim: int = -1) -> Tensor:
     """4-bit codes in pairs along an axis, the first in the low half of its byte."""
     low, high = codes.unflatten(dim, (-1, 2)).unbind(dim % codes.dim() + 1)
@@ -94,6 +99,9 @@ class Kernels:
     def ran(self, kernel: str, *, fused: bool) -> None:
         """Note for the result which kernel serves the current call."""
         vars(self).setdefault("kernels_run", {})[kernel] = fused
+
+    def flush(self) -> None:
+        """Start the work that a lazy device has gathered, as an engine does after each layer, without waiting."""
 
     def to_device(self, t: Tensor) -> Tensor:
         return t.to(self.device, copy=True, memory_format=torch.contiguous_format)

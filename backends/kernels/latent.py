@@ -7,7 +7,7 @@ from torch import Tensor
 
 from backends.kernels import paging
 from backends.kernels.batching import alike
-from backends.kernels.common import HUGE, Kernels
+from backends.kernels.common import HUGE, Kernels, gathered
 
 
 def attend_latent(q: Tensor, keys: Tensor, visible: Tensor | None, scale: float, value_size: int) -> Tensor:
@@ -46,7 +46,7 @@ def attend_chosen(
     chosen = indices.masked_fill(~visible, 0).long().flatten(1)
     size, count = cache.shape[1], indices.shape[2]
     # From here on there is a row for each query.
-    blocks = block_table.gather(1, chosen // size).long().reshape(-1, count)
+    blocks = gathered(block_table, chosen // size).long().reshape(-1, count)
     offsets = (chosen % size).reshape(-1, count)
     queries, visible = q.flatten(0, 1), visible.reshape(-1, count)
     step = max(1, paging.GATHERED // (count * cache.shape[2]))

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from backends.kernels.common import Kernels, in_pieces, two_to_the
+from backends.kernels.common import Kernels, gathered, in_pieces, two_to_the
 from backends.kernels.paging import read_blocks
 
 #: Rows and columns that share a scale in the 8-bit formats.
@@ -149,7 +149,7 @@ class MoeKernels(Kernels):
         if groups and top_groups:
             ranks = in_best_groups(ranks, groups, top_groups, 1 if bias is None else 2)
         ids = ranks.topk(top_k).indices
-        weights = scores.gather(1, ids) if len(ids) else scores[:, :top_k]  # XLA cannot gather from no rows.
+        weights = gathered(scores, ids)
         if renormalize:
             weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
         return weights * scale, ids.int()

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from backends.kernels.common import gathered
+
 #: Elements of the keys that are gathered at a time, where each query gets its own.
 GATHERED = 1 << 22
 
@@ -47,7 +49,7 @@ def within_window(block_table: Tensor, lengths: Tensor, window: int | None, size
     first = (lengths - window).clamp(min=0) // size
     width = min(window // size + 2, block_table.shape[1])  # A window may start and end within a block.
     columns = first[:, None] + torch.arange(width, device=lengths.device)
-    return block_table.gather(1, columns.clamp(max=block_table.shape[1] - 1)), lengths - first * size
+    return gathered(block_table, columns.clamp(max=block_table.shape[1] - 1)), lengths - first * size
 
 
 def few_at_a_time(queries: int, gathered_each: int) -> list[slice]:

@@ -1,6 +1,6 @@
 """Layers that carry a state from token to token."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -16,6 +16,8 @@ Layer = Callable[..., tuple[Tensor, Tensor]]
 CHUNK = 64
 #: With a decay per channel, each pair of a chunk's tokens needs a whole vector of factors.
 CHANNEL_CHUNK = 16
+#: In chunks. A lazy device would take minutes to compile a longer scan as one graph.
+UNROLLED = 32
 
 
 def by_length(
@@ -100,14 +102,27 @@ def scan_chunk(
     return out, state * since_start[:, :, -1:] + written.mT @ (k * between[:, :, -1])
 
 
+def chunks_of(tensors: list[Tensor], size: int, flush: Callable[[], None]) -> Iterator[Sequence[Tensor]]:
+    """Along the tokens. Many chunks are picked by an index on the device, so that each makes the same small graph."""
+    length = tensors[0].shape[2]
+    if length <= UNROLLED * size:
+        yield from zip(*(t.split(size, 2) for t in tensors), strict=True)
+        return
+    tokens = torch.arange(size, device=tensors[0].device)
+    for start in range(0, length, size):
+        flush()
+        yield [t.index_select(2, tokens[: length - start]) for t in tensors]
+        tokens = tokens + size
+
+
 def scan(
-    state: Tensor, q: Tensor, k: Tensor, v: Tensor, g: Tensor, gate: Tensor, erases: bool
+    state: Tensor, q: Tensor, k: Tensor, v: Tensor, g: Tensor, gate: Tensor, erases: bool, flush: Callable[[], None]
 ) -> tuple[Tensor, Tensor]:
     """A `Layer` for both scans. The log decay and the gate have a last axis, of length 1 if they are per head."""
     size = CHUNK if g.shape[-1] == 1 else CHANNEL_CHUNK
+    whole = [per_head(t, v.shape[2]) for t in (q, k, v, g, gate)]
     outs = []
-    pieces = (per_head(t, v.shape[2]).split(size, 2) for t in (q, k, v, g, gate))
-    for q, k, v, g, gate in zip(*pieces, strict=True):
+    for q, k, v, g, gate in chunks_of(whole, size, flush):
         out, state = scan_chunk(state, q, k, v, g, gate, erases)
         outs.append(out)
     return torch.cat(outs, 2).transpose(1, 2), state
@@ -162,7 +177,7 @@ class RecurrentKernels(Kernels):
         scale: float,
     ) -> Tensor:
         def layer(state: Tensor, v: Tensor, q: Tensor, k: Tensor, g: Tensor, beta: Tensor) -> tuple[Tensor, Tensor]:
-            out, state = scan(state, q, k, v, g, beta, erases=True)
+            out, state = scan(state, q, k, v, g, beta, erases=True, flush=self.flush)
             return out * scale, state
 
         decay = g if g.dim() == 3 else g[..., None]
@@ -184,7 +199,7 @@ class RecurrentKernels(Kernels):
         D: Tensor | None = None,
     ) -> Tensor:
         def layer(state: Tensor, x: Tensor, dt: Tensor, B: Tensor, C: Tensor) -> tuple[Tensor, Tensor]:
-            out, state = scan(state, C, B, x, dt * A[:, None], dt, erases=False)
+            out, state = scan(state, C, B, x, dt * A[:, None], dt, erases=False, flush=self.flush)
             return out if D is None else out + D[:, None] * x, state
 
         tokens = [x, dt[..., None], B, C]

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from backends.kernels.common import Kernels
+from backends.kernels.common import Kernels, gathered
 from backends.spec import Unsupported
 
 #: `sample` sums the probabilities in runs of so many tokens.
@@ -23,7 +23,7 @@ def largest_within(scores: Tensor, k: int, lengths: Tensor) -> Tensor:
     is_lowest = values == -math.inf
     leftmost = torch.where(scores == -math.inf, position, len(position)).topk(k, largest=False).indices
     turn = (is_lowest.long().cumsum(1) - 1).clamp(min=0)
-    chosen = torch.where(is_lowest, leftmost.gather(1, turn), chosen)
+    chosen = torch.where(is_lowest, gathered(leftmost, turn), chosen)
     return chosen.masked_fill(chosen >= lengths[:, None], -1)
 
 
@@ -33,7 +33,7 @@ def invert_cdf(probs: Tensor, generator: Any, static: bool) -> Tensor:
     share = torch.empty((len(probs), 1), dtype=torch.float32, device=probs.device).uniform_(generator=generator)
     picks = (totals <= share * totals[:, -1:]).sum(1, keepdim=True).clamp(max=probs.shape[1] - 1)
     # Sums that are rounded in parallel can step where the probability is zero.
-    is_dead = probs.gather(1, picks) == 0
+    is_dead = gathered(probs, picks) == 0
     if static or is_dead.any().cpu():
         picks = torch.where(is_dead, probs.argmax(1, keepdim=True), picks)
     return picks
@@ -48,7 +48,7 @@ def draw_from(probs: Tensor, generator: Any, static: bool = False) -> Tensor:
         probs = F.pad(probs, (0, ragged))
     runs = probs.unflatten(1, (-1, RUN))
     run = invert_cdf(runs.sum(2), generator, static)
-    within = runs.gather(1, run[:, :, None].expand(-1, 1, RUN))[:, 0]
+    within = gathered(runs, run[:, :, None].expand(-1, 1, RUN))[:, 0]
     # A row of NaN may end up in the padding.
     return (run * RUN + invert_cdf(within, generator, static)).clamp(max=vocabulary - 1)
 
@@ -91,4 +91,4 @@ class SamplingKernels(Kernels):
         if top_k is None and top_p is None:
             return draw_from(logits.softmax(1), generator, self.static)[:, 0]
         probs, tokens = filtered(logits, top_k, top_p, self.static)
-        return tokens.gather(1, draw_from(probs, generator, self.static))[:, 0]
+        return gathered(tokens, draw_from(probs, generator, self.static))[:, 0]

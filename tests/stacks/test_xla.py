@@ -32,9 +32,9 @@ DEFECTIVE = ["generator/*exponential_*", "generator/never_high/*", "swiglu/e*", 
 DEFECTIVE += ["matmul/cast/dtype=float32,to=float8_e4m3fn", "matmul/core_linear/*", "sharing/out_of_memory"]
 DEFECTIVE += ["attention/nan*/dtype=bfloat16,op=write_kv_cache"]  # Its write changes the bits of a NaN, as it may.
 DEFECTIVE += ["swiglu/steps/*limit=7.0*"]
-#: The inherited kernels need other helper ops for these than on other devices.
+#: The inherited kernels must keep these on the device, and their graphs small.
 SOUND = ["matmul/quantize/*power_of_two=true,recipe=wide", "matmul/dequant/*recipe=exact,scheme=mxfp4,*"]
-SOUND += ["moe/empty/*op=route"]
+SOUND += ["moe/empty/*op=route", "sampling/*empty/*", "recurrent/*lengths=32769"]
 
 
 def test_the_suite_finds_the_known_defects_and_no_others(cli):
