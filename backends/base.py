@@ -190,7 +190,7 @@ class Backend(TorchKernels, TorchCollectives):
 
 
 #: Public methods that the kernels and collectives build on, and that no case judges.
-HELPERS = ("ran", "statically", "attend", "attends_grouped", "join", "subgroup")
+HELPERS = ("ran", "statically", "flush", "attend", "attends_grouped", "join", "subgroup")
 #: The methods under test: every kernel and collective.
 METHODS = frozenset(
     name

@@ -35,7 +35,8 @@ def same_bits(a: Tensor, b: Tensor) -> bool:
 def poison(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     """NaN, or for integers zero, which a kernel that ignores strides can read as an index without harm."""
     value = math.nan if dtype.is_floating_point else 0.0
-    pattern = bits(torch.full((), value).to(dtype))
+    # From float32, which NaN a float16 gets differs between releases of torch.
+    pattern = bits(torch.full((), value, dtype=torch.float64).to(dtype))
     return torch.full(shape, int(pattern), dtype=pattern.dtype).view(dtype)
 
 

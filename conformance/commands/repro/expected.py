@@ -14,7 +14,7 @@ from reports.record import Case
 
 def expected_values(answer: Answer, case: Case) -> dict[str, Tensor]:
     """With the bound that the case broke."""
-    like = torch.zeros(0, dtype=answer.dtype)
+    like = torch.empty(0, dtype=answer.dtype)
     if isinstance(answer, Sparse) and answer.fill is None:
         return {"want": answer.content.clone(), "blocks": answer.ids.clone(), "like": like}
     if not isinstance(answer, Expected):
