@@ -5,7 +5,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from reports import store
+from reports import abstract, store
 from reports.record import CardInfo, Run
 
 
@@ -21,7 +21,8 @@ def on_cards(run: Run, count: int) -> Run:
 def write_copies(run: Run, folder: Path, count: int) -> list[Path]:
     nights = [folder / str(number) for number in range(count)]
     for night in nights:
-        store.save(replace(run, id=f"{run.id}-{night.name}"), night)
+        copy = replace(run, id=f"{run.id}-{night.name}")
+        abstract.write(copy, store.save(copy, night), night)
     return nights
 
 

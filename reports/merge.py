@@ -17,12 +17,13 @@ from typing import NamedTuple, TypeVar, cast
 from msgspec import json
 
 from reports import bulk, models, store
+from reports.abstract import read_outline
 from reports.details import DETAILS
 from reports.draft import EDGES, Draft
 from reports.history import Recorder
 from reports.matrix import Answer, Column, Matrix, Night, Row, Source, Visit
 from reports.outcome import gaps
-from reports.outline import SILENT, Card, CardOutline, Outline, Product, RowKey, RowResults, outline_of, read_outline
+from reports.outline import SILENT, Card, CardOutline, Outline, Product, RowKey, RowResults, outline_of
 from reports.record import AREAS, FAILURES, FORMAT, Run, Stack, by_device, split_mode, stood_for
 
 #: Bytes of records from which other processes repay their start.

@@ -5,12 +5,11 @@ That is all that the matrix shows of a run whose every result a newer run has re
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from msgspec import Struct, structs
 
-from reports import bulk, explain, models, store
+from reports import explain, models
 from reports.record import Brief, ModelAnswer, Run, Status, by_device
 
 #: These say nothing of the device, so they neither break a case nor mend it.
@@ -61,16 +60,6 @@ class Outline(Struct):
     answers: list[ModelAnswer]  #: Without their cases.
     cards: list[CardOutline]
     rows: dict[Product, RowResults]
-
-
-@bulk.uncollected()
-def read_outline(directory: Path) -> Outline:
-    run = store.skim(directory)
-    outline = outline_of(run)
-    # Much cheaper than the check itself, since the cards share their sets of ids.
-    if sum(len(card.listed) for card in outline.cards) < len(run.cases):
-        store.refuse_repeats(run, directory)
-    return outline
 
 
 def outline_of(run: Run) -> Outline:

@@ -38,7 +38,7 @@ class _Stored(Run, kw_only=True):
     format: int  #: No default: a file must state it.
 
 
-class _Skimmed(_Stored, kw_only=True):
+class Skimmed(_Stored, kw_only=True):
     cases: list[Brief] = []  # type: ignore[assignment]  # noqa: RUF012
 
 
@@ -50,7 +50,7 @@ class Head(_Format):
     stack: Stack
 
 
-R = TypeVar("R", _Stored, _Skimmed, Head)
+R = TypeVar("R", _Stored, Skimmed, Head)
 
 
 def now() -> str:
@@ -126,7 +126,7 @@ def load_verbatim(directory: Path) -> Run:
 
 def skim(directory: Path) -> Run:
     """As `load`, in half the time. Its cases may have only the fields of `Brief`, and are not checked for repeats."""
-    run = _load(directory, _Skimmed)
+    run = _load(directory, Skimmed)
     if run.finished is None:  # Its journal may know more.
         return load(directory)
     secrets.mask_briefly(run)
@@ -204,8 +204,11 @@ def encode(run: Run) -> bytes:
     return msgspec.json.encode(run) + b"\n"
 
 
-def save(run: Run, directory: Path) -> None:
-    write(directory / RESULTS, encode(run), sync=True)
+def save(run: Run, directory: Path) -> bytes:
+    """Write the record, and give what was written."""
+    record = encode(run)
+    write(directory / RESULTS, record, sync=True)
+    return record
 
 
 def write(path: Path, content: str | bytes, *, sync: bool = False) -> None:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import msgspec
 
-from reports import allure, bulk, junit, page, store, tables
+from reports import abstract, allure, bulk, junit, page, store, tables
 from reports.matrix import Matrix
 from reports.merge import build
 from reports.record import Run
@@ -13,10 +13,11 @@ from reports.record import Run
 @bulk.uncollected()
 def write_run(run: Run, directory: Path, *, parallel: bool = False) -> None:
     """The record first, so that no fault in a view can lose it. `parallel` allows other processes, as in `merge`."""
-    store.save(run, directory)
+    record = store.save(run, directory)
     with allure.completing(run, directory / allure.RESULTS, parallel=parallel):
         store.write(directory / "junit.xml", junit.render(run))
         write_matrix(build([run]), directory)
+        abstract.write(run, record, directory)
 
 
 def write_matrix(matrix: Matrix, directory: Path) -> None:

@@ -24,7 +24,8 @@ def test_smoke_covers_every_default_area_and_writes_every_view(cli):
     assert len({case.id for case in done.cases}) == len(done.cases)
     assert {case.id for case in done.cases} < set(done.run.catalogue)
     assert {path.name for path in done.directory.iterdir()} == {
-        *("results.json", "matrix.md", "matrix.html", "matrix.json", "matrix.csv", "junit.xml", "allure-results")
+        *("results.json", "abstract.json", "junit.xml", "allure-results"),
+        *("matrix.md", "matrix.html", "matrix.json", "matrix.csv"),
     }
     kernel = next(case for case in done.cases if case.id.startswith("attention/dense/"))
     assert 0 < kernel.ratio <= 1
