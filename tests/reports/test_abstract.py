@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from reports import abstract, merge, store, views
+from reports import abstract, journal, merge, store, views
 from reports.outcome import UsageError
 from reports.outline import outline_of
 from reports.record import FORMAT, STATUSES
@@ -63,6 +63,13 @@ def test_a_damaged_abstract_is_passed_over(tmp_path, damage):
     path = written(run, tmp_path) / abstract.ABSTRACT
     path.write_bytes(damage(path.read_bytes()))
     assert_outlines(tmp_path, run)
+
+
+def test_the_journal_of_an_unfinished_run_counts_for_more(tmp_path):
+    early, later = change(make_run(), DENSE, status="not-run"), change(make_run(), DENSE, **WRONG)
+    early.finished = later.finished = None
+    journal.append(written(early, tmp_path), journal.Line(run=later))
+    assert_outlines(tmp_path, later)
 
 
 def test_it_does_not_stand_in_for_a_record_that_is_refused(tmp_path):
