@@ -52,8 +52,8 @@ class Finished:
 class Cli:
     """The `conformance` command as a user calls it, with leases and simulated cards of this test's own."""
 
-    def __init__(self, folder):
-        self.folder, self.runs = folder, 0
+    def __init__(self, folder, timeout=600):
+        self.folder, self.timeout, self.runs = folder, timeout, 0
         ours = "CI", "PYTEST_", "PYTHONUNBUFFERED"
         self.env = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
         self.env["CONFORMANCE_LEASE_DIR"] = str(folder / "leases")
@@ -72,7 +72,7 @@ class Cli:
     def __call__(self, *words, directory=None, **env):
         process = self.start(*words, **env)
         try:
-            stdout, stderr = process.communicate(timeout=600)
+            stdout, stderr = process.communicate(timeout=self.timeout)
         finally:
             process.kill()
         return Finished(process.returncode, stdout, stderr, directory)
@@ -85,5 +85,6 @@ class Cli:
 
 
 @pytest.fixture
-def cli(tmp_path):
-    return Cli(tmp_path)
+def cli(tmp_path, request):
+    # The limit only ends a hang, and compiling every case from a cold cache takes ten minutes on two cores.
+    return Cli(tmp_path, timeout=1800) if request.node.get_closest_marker("heavy") else Cli(tmp_path)
