@@ -45,7 +45,7 @@ def options_of(case: Case) -> Options:
 
 def main(args: argparse.Namespace) -> Exit:
     from conformance.harness.directory import refuse_used
-    from conformance.harness.runtime import HOST_ENVIRONMENT
+    from conformance.harness.runtime import HOST_ENVIRONMENT, for_keeps
     from conformance.harness.supervisor import Supervisor
 
     case = failing_row(args.run, args.case, args.backend)
@@ -56,7 +56,8 @@ def main(args: argparse.Namespace) -> Exit:
     ambient = dict(os.environ)
     with closing(Supervisor()) as supervisor, users_paths():
         os.environ.update(HOST_ENVIRONMENT)
-        from conformance.commands.repro.session import reproduce
+        with for_keeps():
+            from conformance.commands.repro.session import reproduce
 
         shows, message = reproduce(supervisor.scratch, options, out, ambient)
     print(text.plain(message))

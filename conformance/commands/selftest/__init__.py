@@ -29,6 +29,7 @@ from pathlib import Path
 
 from conformance.commands.selftest.score import Result, status, summary
 from conformance.harness.options import whole_number
+from conformance.harness.runtime import HOST_ENVIRONMENT, die_with_parent, for_keeps
 from reports.outcome import Exit, UsageError
 from reports.record import DEFAULT_AREAS, Depth
 
@@ -72,7 +73,6 @@ def work(scratch: Path, seed: int, depth: Depth, specimen: str) -> Result:
 
 
 def main(args: argparse.Namespace) -> Exit:
-    from conformance.harness.runtime import HOST_ENVIRONMENT, die_with_parent
     from conformance.harness.supervisor import PRELOADED, Supervisor
     from reports.bulk import cores
 
@@ -90,7 +90,8 @@ def main(args: argparse.Namespace) -> Exit:
 
 def choose(areas: list[str] | None, patterns: list[str] | None) -> list[str]:
     """The names of the specimens to try, in order."""
-    from conformance.faults import specimens
+    with for_keeps():
+        from conformance.faults import specimens
 
     chosen = [specimen for specimen in specimens().values() if specimen.area in (areas or AREAS)]
     if patterns:

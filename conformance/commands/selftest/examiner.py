@@ -18,6 +18,7 @@ from conformance.harness.case_run import CaseRun, assignments
 from conformance.harness.catalogue import CaseSpec, catalogue
 from conformance.harness.holder import CardHolder
 from conformance.harness.options import Options
+from conformance.harness.runtime import for_keeps
 from conformance.harness.survey import Installation, survey
 from reports.record import Case, Depth, with_mode
 
@@ -28,7 +29,8 @@ OTHER_FLOATS = {"float16", "float32", "float64", "float8_e4m3fn", "float8_e4m3fn
 @cache
 def examiner(scratch: Path, seed: int, depth: Depth) -> "Examiner":
     torch.set_num_threads(1)
-    return Examiner(scratch, seed, depth)
+    with for_keeps():
+        return Examiner(scratch, seed, depth)
 
 
 class Examiner:
