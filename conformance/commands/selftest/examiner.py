@@ -38,6 +38,8 @@ class Examiner:
         self.scratch, self.options = scratch, Options(seed=seed, depth=depth, area=list(AREAS))
         self.specs = {spec.id: spec for spec in catalogue(self.options)}
         self.holder = CardHolder(scratch, 1)
+        #: The host takes no lease, so the plain backend's process can stay there from one specimen to the next.
+        self.host_holder = CardHolder(scratch, 1)
         self.installation = cache(lambda name: survey(scratch, Options(backend=[name]))[0])
         self.passes = cache(lambda backend, name: self.attempt(name, self.installation(backend)).status == "passed")
 
@@ -49,8 +51,9 @@ class Examiner:
         return self.installation(name)
 
     def start(self, name: str, installation: Installation) -> CaseRun:
+        holder = self.host_holder if installation.name == "cpu" else self.holder
         # The last card, whose index is not 0 where there are several.
-        return CaseRun(assignments(self.specs[name], installation)[-1], self.holder, self.options)
+        return CaseRun(assignments(self.specs[name], installation)[-1], holder, self.options)
 
     def attempt(self, name: str, installation: Installation) -> Case:
         return self.start(name, installation).run()
