@@ -1,4 +1,4 @@
-"""GELU's tanh form is computed in bfloat16, where `1 + tanh` cancels for a negative gate.
+"""GELU is computed in bfloat16, where `1 + tanh` or `1 + erf` cancels for a negative gate.
 
 `precision.float32`, degraded.
 """
